@@ -1,0 +1,86 @@
+"""Accuracy intervals, calibration and ranking figures, on plain arrays and in float64."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+BINS = 15
+Z_95 = 1.96
+
+
+class Reliability(NamedTuple):
+    """Predictions binned by confidence, [bins] each. An empty bin has zero confidence and accuracy."""
+
+    counts: np.ndarray
+    confidence: np.ndarray
+    accuracy: np.ndarray
+
+
+def interval(values: ArrayLike) -> float:
+    """Half the width of the 95% interval of the mean: 1.96 standard errors. NaN for a single value."""
+    array = np.asarray(values, dtype=np.float64)
+    if array.size < 2 or not np.isfinite(array).all():
+        return math.nan
+    return Z_95 * float(array.std(ddof=1)) / math.sqrt(array.size)
+
+
+def nll(log_probs: np.ndarray, labels: np.ndarray) -> float:
+    """Mean negative log-likelihood in nats, from log_probs [queries, way] and labels [queries]."""
+    # Subtracting from zero, unlike negating, doesn't turn a perfect score into -0.0.
+    return 0.0 - float(log_probs[np.arange(len(labels)), labels].mean(dtype=np.float64))
+
+
+def brier(log_probs: np.ndarray, labels: np.ndarray) -> float:
+    """Mean squared distance from the one-hot label, summed over classes, so from 0 to 2."""
+    errors = np.exp(log_probs.astype(np.float64))
+    errors[np.arange(len(labels)), labels] -= 1
+    return float(np.square(errors).sum()) / len(labels)
+
+
+def reliability(confidence: np.ndarray, correct: np.ndarray, bins: int = BINS) -> Reliability:
+    """Sort predictions [queries] into equal-width bins that are closed on the right."""
+    # Searching the inner edges alone keeps 0, and a 1 with rounding error, in the outer bins.
+    which = np.searchsorted(np.arange(1, bins) / bins, confidence, side="left")
+    counts = np.bincount(which, minlength=bins)
+    divisor = np.maximum(counts, 1)
+    return Reliability(
+        counts, np.bincount(which, confidence, bins) / divisor, np.bincount(which, correct, bins) / divisor
+    )
+
+
+def ece(confidence: np.ndarray, correct: np.ndarray, bins: int = BINS) -> float:
+    """Expected calibration error: the count-weighted mean gap between a bin's confidence and accuracy."""
+    binned = reliability(confidence, correct, bins)
+    return float(np.average(np.abs(binned.confidence - binned.accuracy), weights=binned.counts))
+
+
+def auroc(negatives: np.ndarray, positives: np.ndarray) -> float:
+    """The chance that a positive scores above a negative, with ties counting half."""
+    if np.isnan(negatives).any() or np.isnan(positives).any():
+        return math.nan
+    ordered = np.sort(negatives)
+    below = np.searchsorted(ordered, positives, side="left")
+    not_above = np.searchsorted(ordered, positives, side="right")
+    return float((below + not_above).mean()) / (2 * len(negatives))
+
+
+def risk_at(coverage: np.ndarray, confidence: np.ndarray, correct: np.ndarray) -> np.ndarray:
+    """The error rate when only the most confident share of the queries is answered.
+
+    Equally confident queries share their errors evenly, so the result doesn't depend on their order.
+
+    Args:
+        coverage: Shares of the queries, in (0, 1], [points].
+        confidence: [queries].
+        correct: Bool [queries].
+
+    Returns:
+        The error rate at each coverage, [points].
+    """
+    _, level, counts = np.unique(-confidence, return_inverse=True, return_counts=True)
+    answered = np.append(0, counts.cumsum())
+    errors = np.append(0, np.bincount(level, ~correct).cumsum())
+    wanted = coverage * len(confidence)
+    return np.interp(wanted, answered, errors) / wanted

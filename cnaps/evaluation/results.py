@@ -1,0 +1,90 @@
+"""What a model answered on one task: the only input of the metrics and the report."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(eq=False)
+class TaskResult:
+    """One model's predictions for the queries of one task.
+
+    Attributes:
+        dataset: The dataset's name.
+        index: The task's number in that dataset. It pairs the task across models.
+        classes: Class names, in the order of the columns of `log_probs`.
+        shots: Support images of each class, [way].
+        log_probs: Natural logarithms of the class probabilities, [queries, way].
+        labels: The true column of each query, [queries].
+        query_ids: Each query's image id in the dataset, [queries].
+        sets: Which classes are in each query's prediction set, bool [queries, way].
+        novelty: Novelty of the queries, higher for more novel, [queries].
+        outsider_novelty: Novelty of added images that belong to none of the classes, [outsiders].
+        seconds: Time taken to adapt and predict.
+    """
+
+    dataset: str
+    index: int
+    classes: list[str]
+    shots: np.ndarray
+    log_probs: np.ndarray
+    labels: np.ndarray
+    query_ids: np.ndarray
+    sets: np.ndarray | None = None
+    novelty: np.ndarray | None = None
+    outsider_novelty: np.ndarray | None = None
+    seconds: float = 0.0
+
+    def __post_init__(self) -> None:
+        task = f"Task {self.index} of {self.dataset!r}"
+        queries, way = len(self.labels), self.way
+        if queries == 0:
+            raise ValueError(f"{task} has no queries.")
+        shapes = {
+            "shots": (way,),
+            "log_probs": (queries, way),
+            "query_ids": (queries,),
+            "sets": (queries, way),
+            "novelty": (queries,),
+        }
+        for name, shape in shapes.items():
+            array = getattr(self, name)
+            if array is not None and array.shape != shape:
+                raise ValueError(f"{task}: {name} has shape {array.shape}, expected {shape}.")
+        if self.labels.min() < 0 or self.labels.max() >= way:
+            raise ValueError(f"{task}: labels must be columns of log_probs, from 0 to {way - 1}.")
+        # An argmax over NaN picks the first class, which would pass for chance accuracy.
+        if np.isnan(self.log_probs).any():
+            raise ValueError(f"{task}: the model's predictions contain NaN.")
+
+    @property
+    def way(self) -> int:
+        return len(self.classes)
+
+    @property
+    def confidence(self) -> np.ndarray:
+        """The probability of each query's top class, [queries]."""
+        return np.exp(self.log_probs.max(axis=1).astype(np.float64))
+
+    @property
+    def correct(self) -> np.ndarray:
+        """Whether each query's top class is its true one, bool [queries]. The first class wins a tie."""
+        return self.log_probs.argmax(axis=1) == self.labels
+
+
+Results = Mapping[str, Sequence[TaskResult]]
+"""The tasks of each model, by the model's name. The first model is the baseline."""
+
+
+def by_dataset(tasks: Iterable[TaskResult]) -> dict[str, list[TaskResult]]:
+    """Group tasks by dataset, in order of first appearance, and sort each group by index."""
+    groups: dict[str, list[TaskResult]] = {}
+    for task in tasks:
+        groups.setdefault(task.dataset, []).append(task)
+    return {name: sorted(group, key=lambda task: task.index) for name, group in groups.items()}
+
+
+def pooled(tasks: Sequence[TaskResult]) -> tuple[np.ndarray, np.ndarray]:
+    """Confidence and correctness of the queries of all the tasks, [total queries] each."""
+    return np.concatenate([t.confidence for t in tasks]), np.concatenate([t.correct for t in tasks])
