@@ -1,0 +1,62 @@
+"""One split of a source, with its images numbered class by class."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from itertools import accumulate
+
+import torch.utils.data
+from PIL import Image
+
+from episodes.catalog import Catalog
+
+
+class Dataset(torch.utils.data.Dataset[tuple[Image.Image, int]]):
+    """Labelled images, as `open_dataset` returns them. `dataset[i]` is `(RGB image, class id)`.
+
+    Attributes:
+        name: The name of the folder or file, or the name in a Meta-Dataset spec.
+        classes: Class names, by class id.
+        split: The split that was opened, or `None` for the whole source.
+        split_is_seeded: Whether the source has no splits, so that this one was drawn from a seed.
+    """
+
+    def __init__(self, catalog: Catalog, split: str | None, split_is_seeded: bool) -> None:
+        self.name = catalog.name
+        self.classes = [entry.name for entry in catalog.entries]
+        self.split = split
+        self.split_is_seeded = split_is_seeded
+        self._catalog = catalog
+        self._bounds = [0, *accumulate(len(entry.keys) for entry in catalog.entries)]
+
+    def __len__(self) -> int:
+        return self._bounds[-1]
+
+    def __getitem__(self, index: int) -> tuple[Image.Image, int]:
+        key, class_id = self._find(index)
+        return self._catalog.store.image(key), class_id
+
+    def __repr__(self) -> str:
+        return (
+            f"Dataset({self.name!r}, split={self.split!r}, {len(self.classes)} classes, {len(self)} images)"
+        )
+
+    def members(self, class_id: int) -> range:
+        """The indices of a class's images."""
+        class_id = range(len(self.classes))[class_id]
+        return range(self._bounds[class_id], self._bounds[class_id + 1])
+
+    def locate(self, index: int) -> str:
+        """Where an image is kept: its path, or its file and position."""
+        return self._catalog.store.locate(self._find(index)[0])
+
+    def _pixels(self, indices: Iterable[int], size: int, resize: str) -> torch.Tensor:
+        return self._catalog.store.pixels([self._find(index)[0] for index in indices], size, resize)
+
+    def _find(self, index: int) -> tuple[int, int]:
+        """The store's key and the class id of an image."""
+        count = self._bounds[-1]
+        if not -count <= index < count:
+            raise IndexError(f"{self.name} has {count} images, so there is no image {index}")
+        index = int(index) % count
+        class_id = bisect_right(self._bounds, index) - 1
+        return int(self._catalog.entries[class_id].keys[index - self._bounds[class_id]]), class_id

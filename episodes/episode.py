@@ -1,0 +1,53 @@
+"""An episode, and the plan that it is loaded from."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+
+Images = torch.Tensor | list[Image.Image]
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """One few-shot task.
+
+    Attributes:
+        support: A uint8 tensor `[N, 3, S, S]`, or N PIL images if no image size was given.
+        support_labels: An int64 tensor `[N]` with values from 0 to way - 1.
+        query: M images, in the same form as `support`.
+        query_labels: An int64 tensor `[M]`.
+        classes: The name of each label's class.
+        dataset: The name of the dataset.
+    """
+
+    support: Images
+    support_labels: torch.Tensor
+    query: Images
+    query_labels: torch.Tensor
+    classes: tuple[str, ...]
+    dataset: str
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Which images an episode holds. All arrays are int64.
+
+    Attributes:
+        dataset: An index into `Episodes.datasets`.
+        class_ids: `[way]`, the dataset's class id for each label.
+        support_ids: `[N]`, indices into the dataset.
+        support_labels: `[N]`.
+        query_ids: `[M]`.
+        query_labels: `[M]`.
+        index: The episode's number, which seeds its augmentation.
+    """
+
+    dataset: int
+    class_ids: np.ndarray
+    support_ids: np.ndarray
+    support_labels: np.ndarray
+    query_ids: np.ndarray
+    query_labels: np.ndarray
+    index: int = 0

@@ -1,0 +1,20 @@
+"""How the package reports bad data: errors that stop the work, and notices that don't."""
+
+import logging
+from collections.abc import Sequence
+
+log = logging.getLogger("episodes")
+
+
+class DataError(ValueError):
+    """A dataset, an image or a request that can't be used. The message names the cause."""
+
+
+class MissingSplit(DataError):
+    """The dataset has splits of its own, and the one asked for isn't among them."""
+
+
+def some_of(names: Sequence[str], most: int = 5) -> str:
+    """List the first few names for a message, and count the rest."""
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -1,0 +1,104 @@
+"""A Meta-Dataset folder: `dataset_spec.json` and a TFRecord file for each class."""
+
+import io
+import json
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from episodes.catalog import Catalog, ClassEntry, Hierarchy, Store
+from episodes.errors import DataError
+from episodes.images import decode
+from episodes.sources.tfrecord import RecordFile
+from episodes.splits import SPLITS
+
+SPEC = "dataset_spec.json"
+_KINDS: dict[str, Hierarchy] = {
+    "DatasetSpecification": "flat",
+    "BiLevelDatasetSpecification": "two-level",
+    "HierarchicalDatasetSpecification": "dag",
+}
+
+
+class RecordStore(Store):
+    def __init__(self, files: list[RecordFile], starts: list[int]) -> None:
+        self._files = files
+        self._starts = starts
+
+    def image(self, key: int) -> Image.Image:
+        file, position = self._find(key)
+        # TensorFlow ignores EXIF rotation, and published results are on the pixels that it gives.
+        return decode(io.BytesIO(file.image_bytes(position)), file.locate(position), rotate=False)
+
+    def locate(self, key: int) -> str:
+        file, position = self._find(key)
+        return file.locate(position)
+
+    def absent(self, key: int) -> str | None:
+        path = self._find(key)[0].path
+        return None if path.is_file() else str(path)
+
+    def _find(self, key: int) -> tuple[RecordFile, int]:
+        number = bisect_right(self._starts, key) - 1
+        return self._files[number], key - self._starts[number]
+
+
+def read_records(folder: Path) -> Catalog:
+    try:
+        return _catalog(folder, json.loads((folder / SPEC).read_bytes()))
+    except KeyError as error:
+        raise DataError(f"{folder / SPEC} is not a whole Meta-Dataset spec: it has no {error}") from None
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise DataError(f"{folder / SPEC} is not a valid Meta-Dataset spec: {error}") from None
+
+
+def _catalog(folder: Path, spec: dict[str, Any]) -> Catalog:
+    if spec["__class__"] not in _KINDS:
+        raise ValueError(f"its kind is {spec['__class__']!r}, not one of {', '.join(_KINDS)}")
+    hierarchy = _KINDS[spec["__class__"]]
+    pattern = spec.get("file_pattern", "{}.tfrecords")
+    if pattern.count("{}") != 1:
+        raise ValueError(f"its file pattern is {pattern!r}, and only one file for each class can be read")
+    uses = Counter(spec["class_names"].values())
+    entries, files, starts, start = [], [], [], 0
+    for class_id, (split, ancestors) in enumerate(_places(spec, hierarchy)):
+        name = spec["class_names"][str(class_id)]
+        counts = spec["images_per_class"]
+        count = counts[split.upper()][name] if hierarchy == "dag" else counts[str(class_id)]
+        if count > 0:
+            unique = str(name) if uses[name] == 1 else f"{name} ({class_id})"
+            entries.append(ClassEntry(unique, split, range(start, start + count), ancestors=ancestors))
+            files.append(RecordFile(folder / pattern.replace("{}", str(class_id))))
+            starts.append(start)
+            start += count
+    if not entries:
+        raise ValueError("it lists no images")
+    return Catalog(spec["name"] or folder.name, entries, RecordStore(files, starts), hierarchy)
+
+
+def _places(spec: dict[str, Any], hierarchy: Hierarchy) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Yield the split and the ancestors of each class, in order of class id."""
+    done = 0  # superclasses, or leaves of the DAG
+    for split in SPLITS:
+        key = split.upper()
+        if hierarchy == "flat":
+            yield from [(split, ())] * spec["classes_per_split"][key]
+        elif hierarchy == "two-level":
+            for _ in range(spec["superclasses_per_split"][key]):
+                name = spec["superclass_names"][str(done)]
+                yield from [(split, (name,))] * spec["classes_per_superclass"][str(done)]
+                done += 1
+        else:
+            nodes = spec["split_subgraphs"][key]
+            parents = {node["wn_id"]: node["parents_ids"] for node in nodes}
+            for _ in range(sum(not node["children_ids"] for node in nodes)):
+                yield split, tuple(sorted(_above(spec["class_names"][str(done)], parents)))
+                done += 1
+
+
+def _above(node: str, parents: dict[str, list[str]]) -> set[str]:
+    return set(parents[node]).union(*(_above(parent, parents) for parent in parents[node]))
