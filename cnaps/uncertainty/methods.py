@@ -1,0 +1,109 @@
+"""The built-in Monte Carlo methods. Like `noise`, this module loads without torch."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from cnaps.uncertainty.noise import Draws, Layer, Noise
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dropout(Noise):
+    """Inverted dropout on the inputs of layers (Gal and Ghahramani 2016).
+
+    Args:
+        filters: Drop whole input channels: a convolution's at every position, a linear layer's in
+            every token.
+    """
+
+    filters: bool = False
+
+    def on_input(self, x: Tensor, layer: Layer, draws: Draws) -> Tensor:
+        shape = draws.shape
+        if layer.whole_channels or (self.filters and layer.kind == "conv"):
+            shape = shape[:2] + (1,) * (len(shape) - 2)
+        elif self.filters and layer.kind != "dropout":
+            shape = shape[-1:]
+        return x * draws.mask(self.rate, shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DropConnect(Noise):
+    """Inverted dropout on weights, with one mask a pass. Biases are left alone."""
+
+    def on_weight(self, weight: Tensor, layer: Layer, draws: Draws) -> Tensor:
+        return weight * draws.mask(self.rate)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DropBlock(Noise):
+    """Zeroes square patches of the outputs of convolutions, and scales up the rest.
+
+    Args:
+        block_size: The side of a patch. It shrinks to fit a smaller feature map.
+    """
+
+    block_size: int = 3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.block_size < 1:
+            raise ValueError(f"block_size must be at least 1, not {self.block_size}")
+
+    def applies_to(self, layer: Layer) -> bool:
+        return layer.kind == "conv"
+
+    def on_output(self, y: Tensor, layer: Layer, draws: Draws) -> Tensor:
+        # torchvision.ops.drop_block2d has the same formula, but draws for each image from global state.
+        from torch.nn import functional
+
+        _, channels, *extent = draws.shape
+        size = min(self.block_size, *extent)
+        corners = [length - size + 1 for length in extent]
+        chance = self.rate * math.prod(extent) / (size ** len(extent) * math.prod(corners))
+        starts = draws.uniform((1, channels, *corners)).lt_(chance)
+        pool = getattr(functional, f"max_pool{len(extent)}d")
+        keep = 1 - pool(functional.pad(starts, [size - 1] * 2 * len(extent)), size, stride=1).float()
+        return y * (keep / keep.mean().clamp(min=1 / keep.numel())).to(y.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StochasticDepth(Noise):
+    """Drops residual branches: the k-th of n with probability rate * k / n. Survivors are scaled up."""
+
+    def on_branch(self, y: Tensor, layer: Layer, draws: Draws) -> Tensor:
+        return y * draws.mask(self.rate * layer.depth, ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Standout(Noise):
+    """Keeps each output x with probability sigmoid(alpha * x + beta), without rescaling.
+
+    Args:
+        alpha: How much more often large outputs are kept.
+        beta: By default, the value at which an output of 0 is dropped with probability `rate`.
+    """
+
+    alpha: float = 1.0
+    beta: float | None = None
+
+    def applies_to(self, layer: Layer) -> bool:
+        return layer.kind != "dropout"
+
+    # A head's outputs are logits, and a zeroed logit means nothing, so its features are thinned instead.
+    def on_input(self, x: Tensor, layer: Layer, draws: Draws) -> Tensor:
+        return self._thin(x, draws) if layer.kind == "head" else x
+
+    def on_output(self, y: Tensor, layer: Layer, draws: Draws) -> Tensor:
+        return y if layer.kind == "head" else self._thin(y, draws)
+
+    def _thin(self, x: Tensor, draws: Draws) -> Tensor:
+        beta = self.beta
+        if beta is None:
+            beta = math.log((1 - self.rate) / self.rate) if self.rate else math.inf
+        return x * (draws.uniform() < (self.alpha * x.detach().float() + beta).sigmoid())
