@@ -1,7 +1,5 @@
 """The built-in Monte Carlo methods. Like `noise`, this module loads without torch."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -23,7 +21,7 @@ class Dropout(Noise):
 
     filters: bool = False
 
-    def on_input(self, x: Tensor, layer: Layer, draws: Draws) -> Tensor:
+    def on_input(self, x: "Tensor", layer: Layer, draws: Draws) -> "Tensor":
         shape = draws.shape
         if layer.whole_channels or (self.filters and layer.kind == "conv"):
             shape = shape[:2] + (1,) * (len(shape) - 2)
@@ -36,7 +34,7 @@ class Dropout(Noise):
 class DropConnect(Noise):
     """Inverted dropout on weights, with one mask a pass. Biases are left alone."""
 
-    def on_weight(self, weight: Tensor, layer: Layer, draws: Draws) -> Tensor:
+    def on_weight(self, weight: "Tensor", layer: Layer, draws: Draws) -> "Tensor":
         return weight * draws.mask(self.rate)
 
 
@@ -58,7 +56,7 @@ class DropBlock(Noise):
     def applies_to(self, layer: Layer) -> bool:
         return layer.kind == "conv"
 
-    def on_output(self, y: Tensor, layer: Layer, draws: Draws) -> Tensor:
+    def on_output(self, y: "Tensor", layer: Layer, draws: Draws) -> "Tensor":
         # torchvision.ops.drop_block2d has the same formula, but draws for each image from global state.
         from torch.nn import functional
 
@@ -76,7 +74,7 @@ class DropBlock(Noise):
 class StochasticDepth(Noise):
     """Drops residual branches: the k-th of n with probability rate * k / n. Survivors are scaled up."""
 
-    def on_branch(self, y: Tensor, layer: Layer, draws: Draws) -> Tensor:
+    def on_branch(self, y: "Tensor", layer: Layer, draws: Draws) -> "Tensor":
         return y * draws.mask(self.rate * layer.depth, ())
 
 
@@ -96,13 +94,13 @@ class Standout(Noise):
         return layer.kind != "dropout"
 
     # A head's outputs are logits, and a zeroed logit means nothing, so its features are thinned instead.
-    def on_input(self, x: Tensor, layer: Layer, draws: Draws) -> Tensor:
+    def on_input(self, x: "Tensor", layer: Layer, draws: Draws) -> "Tensor":
         return self._thin(x, draws) if layer.kind == "head" else x
 
-    def on_output(self, y: Tensor, layer: Layer, draws: Draws) -> Tensor:
+    def on_output(self, y: "Tensor", layer: Layer, draws: Draws) -> "Tensor":
         return y if layer.kind == "head" else self._thin(y, draws)
 
-    def _thin(self, x: Tensor, draws: Draws) -> Tensor:
+    def _thin(self, x: "Tensor", draws: Draws) -> "Tensor":
         beta = self.beta
         if beta is None:
             beta = math.log((1 - self.rate) / self.rate) if self.rate else math.inf

@@ -1,9 +1,8 @@
 """What a Monte Carlo method is: its settings, its hooks, and the random numbers that a hook may draw.
 
-The command line's help reads these dataclasses, so torch is imported only where it is used.
+The command line's help reads these dataclasses, so torch is imported only where it is used. Annotations
+aren't postponed, because jsonargparse would run the `TYPE_CHECKING` block to resolve them.
 """
-
-from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -32,7 +31,7 @@ class Layer:
     """
 
     name: str
-    module: nn.Module
+    module: "nn.Module"
     kind: Kind
     depth: float
     whole_channels: bool = False
@@ -45,7 +44,7 @@ class Draws:
     layer's time dimension is shared too). Numbers come from the CPU, so every device sees the same ones.
     """
 
-    def __init__(self, key: tuple[int, int, str], like: Tensor, shape: Sequence[int]) -> None:
+    def __init__(self, key: tuple[int, int, str], like: "Tensor", shape: Sequence[int]) -> None:
         import torch
 
         digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
@@ -53,19 +52,19 @@ class Draws:
         self._like = like
         self.shape = tuple(shape)
 
-    def uniform(self, shape: Sequence[int] | None = None) -> Tensor:
+    def uniform(self, shape: Sequence[int] | None = None) -> "Tensor":
         """Float32 values in [0, 1)."""
         return self._empty(shape).uniform_(generator=self._generator).to(self._like.device)
 
-    def normal(self, shape: Sequence[int] | None = None) -> Tensor:
+    def normal(self, shape: Sequence[int] | None = None) -> "Tensor":
         """Float32 values from N(0, 1)."""
         return self._empty(shape).normal_(generator=self._generator).to(self._like.device)
 
-    def mask(self, rate: float, shape: Sequence[int] | None = None) -> Tensor:
+    def mask(self, rate: float, shape: Sequence[int] | None = None) -> "Tensor":
         """An inverted dropout mask in the tensor's dtype: 0 with probability `rate`, else 1 / (1 - rate)."""
         return self.uniform(shape).ge_(rate).to(self._like.dtype).div_(1 - rate)
 
-    def _empty(self, shape: Sequence[int] | None) -> Tensor:
+    def _empty(self, shape: Sequence[int] | None) -> "Tensor":
         import torch
 
         return torch.empty(self.shape if shape is None else tuple(shape), dtype=torch.float32, device="cpu")
@@ -112,19 +111,19 @@ class Noise:
         if (self.placement == "custom") != bool(self.layers):
             raise ValueError("placement 'custom' and a list of layers go together: give both or neither")
 
-    def on_input(self, x: Tensor, layer: Layer, draws: Draws) -> Tensor:
+    def on_input(self, x: "Tensor", layer: Layer, draws: Draws) -> "Tensor":
         """Perturb a layer's input `[N, ...]`. The model's own dropout layers call this hook too."""
         return x
 
-    def on_weight(self, weight: Tensor, layer: Layer, draws: Draws) -> Tensor:
+    def on_weight(self, weight: "Tensor", layer: Layer, draws: Draws) -> "Tensor":
         """Perturb a layer's weight `[out, in, ...]` for one pass."""
         return weight
 
-    def on_output(self, y: Tensor, layer: Layer, draws: Draws) -> Tensor:
+    def on_output(self, y: "Tensor", layer: Layer, draws: Draws) -> "Tensor":
         """Perturb a layer's output `[N, ...]`."""
         return y
 
-    def on_branch(self, y: Tensor, layer: Layer, draws: Draws) -> Tensor:
+    def on_branch(self, y: "Tensor", layer: Layer, draws: Draws) -> "Tensor":
         """Perturb a residual branch's output `[N, ...]` before it joins the shortcut."""
         return y
 
@@ -139,7 +138,7 @@ class Noise:
         return {"method": part_name(type(self)), **plain}
 
     @staticmethod
-    def from_dict(values: Mapping[str, Any]) -> Noise:
+    def from_dict(values: Mapping[str, Any]) -> "Noise":
         """The inverse of `to_dict`. Missing fields take their defaults."""
         from cnaps.uncertainty.methods import Dropout  # also makes the built-in methods known
 

@@ -87,7 +87,8 @@ def _exempt(module: nn.Module, noise: Noise) -> set[str]:
     named = dict(module.named_modules(remove_duplicate=False))
     if unknown := set(noise.exempt) - named.keys():
         raise ValueError(f"cannot exempt {', '.join(sorted(unknown))}: no submodule has that name")
-    roots = [part for name, part in named.items() if name in noise.exempt or getattr(part, "noise_exempt", 0)]
+    roots = [named[name] for name in noise.exempt]
+    roots += [part for part in named.values() if getattr(part, "noise_exempt", False)]
     inside = {id(part) for root in roots for part in root.modules()}
     return {name for name, part in named.items() if id(part) in inside}
 
