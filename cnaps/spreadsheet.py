@@ -2,7 +2,6 @@
 
 import codecs
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,4 +31,4 @@ def open_csv(path: str | os.PathLike[str]) -> Iterator[IO[str]]:
         if not all(line.isascii() for line in rows):
             target.write(codecs.BOM_UTF8)
         rows.seek(0)
-        shutil.copyfileobj(rows.buffer, target)
+        target.writelines(line.encode() for line in rows)

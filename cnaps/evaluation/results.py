@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -9,6 +10,8 @@ import numpy as np
 @dataclass(eq=False)
 class TaskResult:
     """One model's predictions for the queries of one task.
+
+    What follows from `log_probs` and `labels` is cached, so change those with `dataclasses.replace`.
 
     Attributes:
         dataset: The dataset's name.
@@ -62,12 +65,12 @@ class TaskResult:
     def way(self) -> int:
         return len(self.classes)
 
-    @property
+    @cached_property
     def confidence(self) -> np.ndarray:
         """The probability of each query's top class, [queries]."""
         return np.exp(self.log_probs.max(axis=1).astype(np.float64))
 
-    @property
+    @cached_property
     def correct(self) -> np.ndarray:
         """Whether each query's top class is its true one, bool [queries]. The first class wins a tie."""
         return self.log_probs.argmax(axis=1) == self.labels

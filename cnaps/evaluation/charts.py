@@ -1,0 +1,160 @@
+"""The report's charts, each for one dataset and all models, as SVG.
+
+No name is ever drawn here. Titles and legends are HTML, so the browser's fonts cover every script and
+matplotlib has no chance to read a `$` as mathematics.
+"""
+
+import io
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from cnaps.evaluation import metrics
+from cnaps.evaluation.results import TaskResult, pooled
+
+Models = Sequence[Sequence[TaskResult]]
+"""One dataset's tasks for each model, in the order of the legend."""
+
+Chart = Callable[[Models], Figure]
+
+# Okabe and Ito's colours, which stay apart under colour blindness, after a grey for the baseline.
+_COLOURS = ("#6b7280", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#111111")
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "cnaps",
+    "font.size": 9,
+    "font.sans-serif": ["Helvetica", "Arial", "DejaVu Sans"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#c4c9d1",
+    "axes.labelcolor": "#4b5563",
+    "axes.labelpad": 2,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#eceef1",
+    "xtick.color": "#4b5563",
+    "ytick.color": "#4b5563",
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    "lines.linewidth": 1.4,
+    "lines.markersize": 3,
+}
+_PERCENT = (0, 25, 50, 75, 100)
+
+
+def colours(models: int) -> list[str]:
+    """A colour for each model. A lone model is nobody's baseline, so it isn't grey."""
+    return [_COLOURS[1]] if models == 1 else [_COLOURS[i % len(_COLOURS)] for i in range(models)]
+
+
+def svg(chart: Chart, models: Models) -> bytes:
+    """Draw a chart, whatever the user's own matplotlib settings, and leave those as they were."""
+    with matplotlib.style.context(_STYLE, after_reset=True):
+        buffer = io.BytesIO()
+        chart(models).savefig(buffer, format="svg", metadata={"Date": None})
+    return buffer.getvalue()
+
+
+def reliability(models: Models) -> Figure:
+    """Accuracy against confidence, above the number of queries in each bin."""
+    figure = Figure(figsize=(2.4, 2.9))
+    curve = figure.add_axes((0.2, 0.37, 0.75, 0.6), xlim=(-2, 102), ylim=(-2, 102), ylabel="Accuracy %")
+    curve.set(xticks=_PERCENT, yticks=_PERCENT, xticklabels=[])
+    curve.plot((0, 100), (0, 100), color="#9ca3af", linewidth=0.8, linestyle="--")
+    bars = figure.add_axes((0.2, 0.13, 0.75, 0.19), xlim=(-2, 102), xticks=_PERCENT, xlabel="Confidence %")
+    bars.set_ylabel("Queries")
+    edges = np.linspace(0, 100, metrics.BINS + 1)
+    for tasks, colour in _coloured(models):
+        binned = metrics.reliability(*pooled(tasks))
+        used = binned.counts > 0
+        x, y = 100 * binned.confidence[used], 100 * binned.accuracy[used]
+        share = binned.counts[used] / binned.counts.sum()
+        # A bin with a handful of queries is noise, and a line through it would dominate the picture.
+        solid = share >= 0.005
+        curve.plot(x[solid], y[solid], color=colour)
+        curve.scatter(x, y, s=3 + 70 * share, color=colour, linewidths=0, zorder=3, clip_on=False)
+        bars.stairs(binned.counts, edges, color=colour, fill=True, alpha=0.12)
+        bars.stairs(binned.counts, edges, color=colour, linewidth=1.1)
+    bars.yaxis.set_major_locator(MaxNLocator(2, integer=True))
+    bars.yaxis.set_major_formatter(lambda count, _: f"{count / 1000:g}k" if count >= 1000 else f"{count:g}")
+    figure.align_ylabels()
+    return figure
+
+
+def spread(models: Models) -> Figure:
+    """A box plot of the tasks' accuracies, with a row for each model."""
+    figure, axes = _figure(0.55 + 0.24 * len(models), left=0.05)
+    axes.set(xlim=(-2, 102), xticks=_PERCENT, xlabel="Task accuracy %")
+    axes.set(ylim=(len(models) - 0.4, -0.6), yticks=[])
+    axes.spines["left"].set_visible(False)
+    for row, (tasks, colour) in enumerate(_coloured(models)):
+        accuracy = np.array([100 * task.correct.mean() for task in tasks])
+        low, first, median, third, high = np.percentile(accuracy, (5, 25, 50, 75, 95))
+        rest = np.unique(accuracy[(accuracy < low) | (accuracy > high)].round(1))
+        axes.plot((low, high), (row, row), color=colour)
+        axes.plot((first, third), (row, row), color=colour, linewidth=9, solid_capstyle="butt")
+        axes.plot(rest, np.full(len(rest), row), ".", color=colour, alpha=0.5, markeredgewidth=0, ms=5)
+        axes.plot(median, row, "o", color="white", markeredgecolor=colour, markersize=5.5)
+    return figure
+
+
+def risk_coverage(models: Models) -> Figure:
+    """The error rate among the answered queries, as less and less confident ones are answered."""
+    figure, axes = _figure(2.0)
+    coverage = np.linspace(0.02, 1, 50)
+    for tasks, colour in _coloured(models):
+        risk = metrics.risk_at(coverage, *pooled(tasks))
+        axes.plot(100 * coverage, 100 * risk, color=colour, clip_on=False)
+    axes.set(xlim=(0, 100), xticks=_PERCENT, xlabel="Answered %", ylabel="Error %")
+    axes.set_ylim(0, max(axes.get_ylim()[1], 1))
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    return figure
+
+
+def by_shot(models: Models) -> Figure:
+    """The accuracy of queries against the number of support images of their true class."""
+    figure, axes = _figure(2.0)
+    axes.set_xscale("log", base=2)
+    for tasks, colour in _coloured(models):
+        shots = np.concatenate([task.shots[task.labels] for task in tasks]).clip(min=1)
+        x, y = _group_means(np.ceil(np.log2(shots)), shots, pooled(tasks)[1])
+        axes.plot(x, 100 * y, "o-", color=colour, clip_on=False)
+    powers = int(np.ceil(np.log2(x.max())))
+    ticks = 2 ** np.arange(0, powers + 1, 1 + powers // 6)
+    axes.set_xticks(ticks, [str(tick) for tick in ticks])
+    axes.minorticks_off()
+    axes.set(xlabel="Shots of the true class", ylabel="Accuracy %", ylim=(0, 100), yticks=_PERCENT)
+    return figure
+
+
+def by_way(models: Models) -> Figure:
+    """The accuracy of tasks against their number of classes."""
+    figure, axes = _figure(2.0)
+    for tasks, colour in _coloured(models):
+        ways = np.array([task.way for task in tasks])
+        groups = (ways - ways.min()) // (1 + np.ptp(ways) // 10)
+        x, y = _group_means(groups, ways, np.array([task.correct.mean() for task in tasks]))
+        axes.plot(x, 100 * y, "o-", color=colour, clip_on=False)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
+    axes.set(xlabel="Way", ylabel="Accuracy %", ylim=(0, 100), yticks=_PERCENT)
+    return figure
+
+
+def _group_means(groups: np.ndarray, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    _, which, counts = np.unique(groups, return_inverse=True, return_counts=True)
+    return np.bincount(which, x) / counts, np.bincount(which, y) / counts
+
+
+def _coloured(models: Models) -> Iterator[tuple[Sequence[TaskResult], str]]:
+    return zip(models, colours(len(models)), strict=True)
+
+
+def _figure(height: float, left: float = 0.2) -> tuple[Figure, Axes]:
+    # Fixed margins line the charts up, and cost far less than a layout engine.
+    figure = Figure(figsize=(2.4, height))
+    return figure, figure.add_axes((left, 0.38 / height, 0.95 - left, 1 - 0.47 / height))

@@ -1,0 +1,145 @@
+"""report.html: one page that needs no network, no script and no other file."""
+
+import base64
+import functools
+import heapq
+import io
+import json
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+from PIL import Image
+
+from cnaps.evaluation import charts, metrics
+from cnaps.evaluation.results import Results, TaskResult, by_dataset, pooled
+from cnaps.evaluation.summary import columns
+
+Picture = Callable[[str, Any], Image.Image]
+"""Loads an image, given a dataset's name and the image's id in it."""
+
+_MISTAKES = 6
+_THUMBNAIL = 128
+
+logger = logging.getLogger(__name__)
+
+
+class Mistake(NamedTuple):
+    """A wrong answer. The margin is the log-odds of the predicted class against the true one."""
+
+    confidence: float
+    margin: float
+    task: int
+    image: Any
+    predicted: str
+    truth: str
+
+
+def render_report(results: Results, summary: dict[str, Any], picture: Picture | None = None) -> str:
+    """The page for these results and their summary, which may also hold the run's `"settings"`."""
+    grouped = {model: by_dataset(tasks) for model, tasks in results.items()}
+    datasets = {name: [tasks[name] for tasks in grouped.values()] for name in next(iter(grouped.values()))}
+    models = summary["models"]
+    rows = [row for model in models.values() for row in model["datasets"].values()]
+    ways = {name: {task.way for task in tasks[0]} for name, tasks in datasets.items()}
+    shots = {name: {n for task in tasks[0] for n in task.shots.tolist()} for name, tasks in datasets.items()}
+
+    def draw(chart: charts.Chart, dataset: str) -> str:
+        return _data_url("image/svg+xml", charts.svg(chart, datasets[dataset]))
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("cnaps.evaluation"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("report.html.jinja").render(
+        models=models,
+        baseline=summary["baseline"],
+        datasets=list(datasets),
+        rows={name: [model["datasets"][name] for model in models.values()] for name in datasets},
+        colours=dict(zip(models, charts.colours(len(models)), strict=True)),
+        columns=columns(rows),
+        paired_columns=columns([row["difference"] for row in rows if "difference" in row]),
+        reach=_reach(rows),
+        way=_span(set().union(*ways.values())),
+        shot=_span(set().union(*shots.values())),
+        varied_way=[name for name, values in ways.items() if len(values) > 1],
+        varied_shot=[name for name, values in shots.items() if len(values) > 1],
+        bins=metrics.BINS,
+        binned={name: [metrics.reliability(*pooled(t)) for t in tasks] for name, tasks in datasets.items()},
+        mistakes={m: {name: _mistakes(groups[name]) for name in datasets} for m, groups in grouped.items()},
+        settings=list(_flatten(summary.get("settings", {}))),
+        charts=charts,
+        draw=draw,
+        # Models often fail on the same images, so each is loaded once.
+        thumbnail=functools.cache(functools.partial(_thumbnail, picture)),
+    )
+
+
+def _mistakes(tasks: Sequence[TaskResult]) -> list[Mistake]:
+    """The most confident wrong answers, with no image twice although tasks share their images."""
+    worst: dict[Any, Mistake] = {}
+    peaks = [(task.confidence[~task.correct].max(initial=0), task) for task in tasks]
+    for peak, task in sorted(peaks, key=lambda pair: -pair[0]):
+        if sum(mistake.confidence > peak for mistake in worst.values()) >= _MISTAKES:
+            break
+        confidence, predicted = task.confidence, task.log_probs.argmax(axis=1)
+        # Confidence often rounds to exactly 1, and the margin then decides.
+        margin = task.log_probs.max(axis=1) - task.log_probs[np.arange(len(task.labels)), task.labels]
+        order = np.lexsort((-margin, -confidence))
+        for query in order[~task.correct[order]][:_MISTAKES]:
+            mistake = Mistake(
+                float(confidence[query]),
+                float(margin[query]),
+                task.index,
+                task.query_ids.item(query),
+                task.classes[predicted[query]],
+                task.classes[task.labels[query]],
+            )
+            worst[mistake.image] = max(mistake, worst.get(mistake.image, mistake))
+        worst = {mistake.image: mistake for mistake in heapq.nlargest(_MISTAKES, worst.values())}
+    return list(worst.values())
+
+
+def _thumbnail(picture: Picture | None, dataset: str, image_id: Any) -> str | None:
+    if picture is None:
+        return None
+    try:
+        image = picture(dataset, image_id).convert("RGB")
+    except (OSError, ValueError) as error:
+        logger.warning("The report leaves out image %s of %r: %s", image_id, dataset, error)
+        return None
+    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=85)
+    return _data_url("image/jpeg", buffer.getvalue())
+
+
+def _data_url(kind: str, data: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def _reach(rows: list[dict[str, Any]]) -> tuple[float, float]:
+    """The ends of an axis that holds zero and every accuracy difference with its interval."""
+    ends = [0.0]
+    for difference in (row["difference"] for row in rows if "difference" in row):
+        half = difference["accuracy_interval"] or 0
+        ends += [difference["accuracy"] - half, difference["accuracy"] + half]
+    margin = 0.05 * (max(ends) - min(ends)) or 0.01
+    return min(ends) - margin, max(ends) + margin
+
+
+def _span(values: set[int]) -> str:
+    return str(min(values)) if len(values) == 1 else f"{min(values)}–{max(values)}"
+
+
+def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in settings.items():
+        if isinstance(value, dict) and value:
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
