@@ -1,0 +1,61 @@
+"""Generated linear heads: a network turns each class's representation into its weights and bias."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cnaps.heads.base import Head, Values, class_means
+from cnaps.heads.ridge import RidgeHead, RidgeRegression
+
+
+class LinearClassifierAdaptationNetwork(Head):
+    """The original generator, which reads plain class means."""
+
+    name = "linear-original"
+
+    def __init__(self, width: int = 512) -> None:
+        super().__init__(width)
+        self.weight_block = _block(width, width, width)
+        self.bias_block = _block(width, 1, 1)
+
+    def forward(self, means: Tensor) -> tuple[Tensor, Tensor]:
+        """Class representations [way, d] to weights [way, d] and biases [way]."""
+        return means + self.weight_block(means), self.bias_block(means).squeeze(1)
+
+    def fit(self, features: Tensor, targets: Tensor) -> Values:
+        weight, bias = self(class_means(features, targets))
+        return {"weight": weight, "bias": bias}
+
+
+class WhitenedLinearHead(Head):
+    """The default generator. It reads whitened class means, and untrained it equals the ridge head."""
+
+    name = "linear"
+    logits = staticmethod(RidgeHead.logits)
+    _HIDDEN = 32
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width)
+        self.ridge = RidgeRegression()
+        self.correction = _block(width, self._HIDDEN, width + 1)
+        for parameter in self.correction[-1].parameters():
+            nn.init.zeros_(parameter)
+        # Ridge favours classes with many images; these learn by how much to undo that.
+        self.gain_by_share = nn.Parameter(torch.zeros(()))
+        self.bias_by_share = nn.Parameter(torch.zeros(()))
+
+    def fit(self, features: Tensor, targets: Tensor) -> Values:
+        means, centre = self.ridge(features, targets)
+        shots = targets.sum(0)
+        log_share = (shots / shots.mean()).log()
+        lengths = means.norm(dim=1, keepdim=True)
+        correction = self.correction(F.normalize(means) * self.width**0.5) / self.width**0.5
+        gain = self.ridge.scale(targets) * (self.gain_by_share * log_share).exp()
+        weight = gain[:, None] * (means + lengths * correction[:, :-1])
+        return {"weight": weight, "bias": correction[:, -1] + self.bias_by_share * log_share - weight @ centre}
+
+
+def _block(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Linear(inputs, hidden), nn.ELU(), nn.Linear(hidden, hidden), nn.ELU(), nn.Linear(hidden, outputs)
+    )

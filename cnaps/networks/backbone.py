@@ -1,0 +1,110 @@
+"""The interface between a frozen feature extractor and the rest of the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from torch import Tensor, nn
+
+from cnaps.networks.views import swap_tensor, view_of
+
+_NORMS = (nn.BatchNorm2d, nn.LayerNorm, nn.GroupNorm)
+
+
+class Film(NamedTuple):
+    """The scale γ and the shift β, each [channels], that follow one norm layer."""
+
+    gamma: Tensor
+    beta: Tensor
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Images are resized to a square, scaled to [0, 1], and normalised by `mean` and `std`."""
+
+    image_size: int = 84
+    mean: Sequence[float] = (0.485, 0.456, 0.406)
+    std: Sequence[float] = (0.229, 0.224, 0.225)
+    resize: str = "antialias"
+
+
+class Backbone(nn.Module):
+    """A frozen network from images [N, 3, H, W] to features [N, width], with FiLM on its norm layers.
+
+    This class takes any such network as one stage. Subclasses that can run theirs stage by stage also get
+    autoregressive FiLM, a cheaper set encoder, and features from the middle stages.
+    """
+
+    map_widths: tuple[int, ...] = ()
+    """Channels of the stem's output and of each stage's. Empty where the stages are hidden."""
+
+    tap_stages: tuple[int, ...] = ()
+    """The stages whose maps the head may read beside the final features."""
+
+    def __init__(self, net: nn.Module, width: int, preprocessing: Preprocessing | None = None) -> None:
+        super().__init__()
+        self.net = net.eval().requires_grad_(False)
+        self.width = width
+        self.preprocessing = preprocessing or Preprocessing()
+        self.film_layers = self.find_film_layers()
+
+    def find_film_layers(self) -> list[list[str]]:
+        """Names of the norm layers that get FiLM, a list for each stage."""
+        return [norm_names(self.net)]
+
+    def stem(self, images: Tensor) -> Tensor:
+        return images
+
+    def stage(self, index: int, activations: Tensor) -> Tensor:
+        return self.net(activations)
+
+    def pool(self, activations: Tensor) -> Tensor:
+        """The last stage's output as features [N, width]."""
+        return activations
+
+    def as_map(self, activations: Tensor) -> Tensor:
+        """The stem's or a stage's output as [N, C, H, W]."""
+        return activations
+
+    def shrink(self, images: Tensor) -> Tensor:
+        """The smaller images that the set encoder reads."""
+        return images
+
+    @property
+    def stages(self) -> int:
+        return len(self.film_layers)
+
+    def film_weights(self) -> list[list[Tensor]]:
+        """The weight [channels] of every norm layer that gets FiLM, a list for each stage."""
+        return [[self.net.get_parameter(f"{name}.weight") for name in names] for names in self.film_layers]
+
+    def fold_film(self, stage: int, film: Sequence[Film]) -> None:
+        """Fold one stage's FiLM into its norms, in place: γ(w·x̂ + b) + β = (γw)·x̂ + (γb + β)."""
+        for name, (gamma, beta) in zip(self.film_layers[stage], film, strict=True):
+            norm = self.net.get_submodule(name)
+            swap_tensor(norm, "bias", gamma * norm.bias + beta)
+            swap_tensor(norm, "weight", gamma * norm.weight)
+
+    def forward(self, images: Tensor, film: Sequence[Sequence[Film]] = ()) -> Tensor:
+        """Features [N, width] of preprocessed images [N, 3, H, W], under each stage's FiLM if given."""
+        adapted = view_of(self) if film else self
+        for stage, values in enumerate(film):
+            adapted.fold_film(stage, values)
+        activations = adapted.stem(images)
+        for stage in range(self.stages):
+            activations = adapted.stage(stage, activations)
+        return adapted.pool(activations)
+
+    def train(self, mode: bool = True) -> Self:
+        """Running statistics are part of the frozen weights, so the network stays in eval mode."""
+        self.training = mode
+        return self
+
+
+def norm_names(net: nn.Module, prefix: str = "") -> list[str]:
+    """The batch, layer and group norms in `net` that have a scale and a shift."""
+    return [
+        name
+        for name, module in net.named_modules(prefix=prefix)
+        if isinstance(module, _NORMS) and module.weight is not None and module.bias is not None
+    ]

@@ -1,0 +1,156 @@
+"""One task's feature extractor: the backbone with that task's FiLM, norm moments and taps."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from cnaps.networks.backbone import Backbone, Film
+from cnaps.networks.chunks import Batch, Chunks
+from cnaps.networks.taps import Tap
+from cnaps.networks.tasknorm import TaskNorm
+from cnaps.networks.views import view_of
+
+Values = dict[str, Tensor]
+
+
+class _Pass(NamedTuple):
+    """Images part of the way through: the latest activations, and the taps' features [N, k] so far."""
+
+    activations: Tensor
+    tapped: Tensor
+
+
+class Embedder(nn.Module):
+    """Images [N, 3, H, W] to features [N, d]. It shares the backbone's weights and leaves them alone."""
+
+    def __init__(self, backbone: Backbone, taps: Sequence[Tap] = (), half: bool = False) -> None:
+        super().__init__()
+        self.backbone = view_of(backbone)
+        self.taps = nn.ModuleList(taps)
+        self.half_precision = half
+        self.film: list[Sequence[Film]] = []
+        self._task_norms: list[str] = []
+
+    def add_film(self, film: Sequence[Film]) -> None:
+        """Adapt the next stage."""
+        self.backbone.fold_film(len(self.film), film)
+        self.film.append(film)
+
+    def use_task_norm(self, alphas: Sequence[Tensor], moments: Sequence[Sequence[Tensor]] = ()) -> None:
+        """Replace every batch norm, before any FiLM is added. Without `moments`, `embed_support` finds them."""
+        net = self.backbone.net
+        self._task_norms = batch_norm_names(self.backbone)
+        for index, (name, alpha) in enumerate(zip(self._task_norms, alphas, strict=True)):
+            known = moments[index] if moments else ()
+            net.set_submodule(name, TaskNorm(net.get_submodule(name), alpha, *known))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self._features(self._until(self.backbone.stages, images))
+
+    def embed_support(
+        self, images: Batch, chunks: Chunks, next_film: Callable[[int, Tensor], Sequence[Film]] | None = None
+    ) -> Tensor:
+        """Features [N, d] of the support set, whose one pass also completes the adaptation.
+
+        Args:
+            next_film: For autoregressive FiLM: a stage's values, from the spatial means [N, C] of its inputs.
+        """
+        if self._task_norms:
+            # The recording copy lives on in the graph, since a recomputed pass must record again.
+            recorder = view_of(self)
+            features = recorder._embed_by_stage(images, Chunks(len(images), chunks.exact.recompute), next_film)
+            self._take_moments(recorder)
+            return features
+        if next_film is None:
+            return chunks.map(self, images)
+        if chunks.lite is None:
+            return self._embed_by_stage(images, chunks, next_film)
+        # LITE samples afresh at every stage, so each sample needs a graph that starts at the pixels.
+        for stage in range(self.backbone.stages):
+            self.add_film(next_film(stage, chunks.map(partial(self._stage_inputs, stage), images)))
+        return chunks.map(self, images)
+
+    def _embed_by_stage(
+        self, images: Batch, chunks: Chunks, next_film: Callable[[int, Tensor], Sequence[Film]] | None
+    ) -> Tensor:
+        passes = [chunks.call(lambda part: self._start(images[part]), part) for part in chunks.slices(len(images))]
+        for stage in range(self.backbone.stages):
+            if next_film is not None:
+                self.add_film(next_film(stage, torch.cat([self._spatial_mean(each) for each in passes])))
+            for index, each in enumerate(passes):
+                passes[index] = chunks.call(self._advance, stage, each)
+        return torch.cat([self._features(each) for each in passes])
+
+    def _take_moments(self, recorder: "Embedder") -> None:
+        self.backbone, self.film = view_of(recorder.backbone), recorder.film
+        for name in self._task_norms:
+            norm = self.backbone.net.get_submodule(name)
+            assert isinstance(norm, TaskNorm) and norm.seen is not None
+            norm.mean, norm.variance = norm.seen
+
+    def _autocast(self, like: Tensor) -> torch.autocast:
+        return torch.autocast(like.device.type, torch.bfloat16, enabled=self.half_precision)
+
+    def _start(self, images: Tensor) -> _Pass:
+        with self._autocast(images):
+            return _Pass(self.backbone.stem(images), images.new_zeros(images.shape[0], 0))
+
+    def _advance(self, stage: int, before: _Pass) -> _Pass:
+        with self._autocast(before.activations):
+            activations, tapped = self.backbone.stage(stage, before.activations), before.tapped
+            if self.taps and stage in self.backbone.tap_stages:
+                tap = self.taps[self.backbone.tap_stages.index(stage)]
+                tapped = torch.cat([tapped, tap(self.backbone.as_map(activations))], dim=1)
+        return _Pass(activations, tapped)
+
+    def _until(self, stage: int, images: Tensor) -> _Pass:
+        state = self._start(images)
+        for index in range(stage):
+            state = self._advance(index, state)
+        return state
+
+    def _stage_inputs(self, stage: int, images: Tensor) -> Tensor:
+        return self._spatial_mean(self._until(stage, images))
+
+    def _spatial_mean(self, state: _Pass) -> Tensor:
+        return self.backbone.as_map(state.activations).mean((2, 3)).to(state.tapped.dtype)
+
+    def _features(self, state: _Pass) -> Tensor:
+        final = self.backbone.pool(state.activations).to(state.tapped.dtype)
+        if not self.taps:
+            return final
+        return torch.cat([final, state.tapped * final.norm(dim=1, keepdim=True)], dim=1)
+
+    def task_values(self) -> Values:
+        """Everything that `from_task_values` needs beside the backbone."""
+        values = {}
+        for stage, films in enumerate(self.film):
+            values[f"gamma.{stage}"] = torch.cat([film.gamma for film in films])
+            values[f"beta.{stage}"] = torch.cat([film.beta for film in films])
+        for index, tap in enumerate(self.taps):
+            values |= {f"tap_{name}.{index}": value for name, value in tap.named_buffers()}
+        for index, name in enumerate(self._task_norms):
+            norm = self.backbone.net.get_submodule(name)
+            values |= {f"norm_{key}.{index}": norm.get_buffer(key) for key in ("alpha", "mean", "variance")}
+        return values
+
+    @classmethod
+    def from_task_values(cls, backbone: Backbone, values: Values) -> "Embedder":
+        def listed(name: str) -> list[Tensor]:
+            return [values[f"{name}.{i}"] for i in range(sum(key.startswith(f"{name}.") for key in values))]
+
+        embedder = cls(backbone, list(map(Tap, listed("tap_projection"), listed("tap_gains"))))
+        if listed("norm_alpha"):
+            moments = list(zip(listed("norm_mean"), listed("norm_variance"), strict=True))
+            embedder.use_task_norm(listed("norm_alpha"), moments)
+        for gamma, beta, weights in zip(listed("gamma"), listed("beta"), backbone.film_weights(), strict=False):
+            channels = [len(weight) for weight in weights]
+            embedder.add_film(list(map(Film, gamma.split(channels), beta.split(channels))))
+        return embedder
+
+
+def batch_norm_names(backbone: Backbone) -> list[str]:
+    return [name for name, module in backbone.net.named_modules() if isinstance(module, nn.BatchNorm2d)]
