@@ -101,7 +101,4 @@ def to_learn2learn(dataset: Dataset, image_size: int, *, resize: str = "antialia
             f"learn2learn can't be imported ({error}); docs/datasets.md says how to install it"
         ) from error
     members = {class_id: list(dataset.members(class_id)) for class_id in range(len(dataset.classes))}
-    labels = {index: class_id for class_id, indices in members.items() for index in indices}
-    return MetaDataset(
-        _Tensors(dataset, image_size, resize), labels_to_indices=members, indices_to_labels=labels
-    )
+    return MetaDataset(_Tensors(dataset, image_size, resize), labels_to_indices=members)

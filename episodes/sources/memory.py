@@ -47,7 +47,7 @@ def as_image(value: Any) -> Image.Image:
         if pixels.shape[2] == 1:
             pixels = pixels[..., 0]
     if not pixels.size or not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] <= 4)):
-        raise DataError(f"an image is [H, W], [C, H, W] or [H, W, C] with C up to 4, not {np.shape(value)}")
+        raise DataError(f"an image is [H, W], [C, H, W] or [H, W, C], with C <= 4, not {np.shape(value)}")
     if pixels.dtype != np.uint8:
         if pixels.dtype.kind not in "biuf":
             raise DataError(f"an image holds numbers, not {pixels.dtype}")

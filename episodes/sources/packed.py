@@ -17,6 +17,7 @@ from episodes.errors import DataError, log
 
 FORMAT = "episodes"
 VERSION = 1
+_BLOCK = 128  # images in one write
 
 
 class PackedStore(Store):
@@ -120,16 +121,18 @@ def write_packed(
         images = file.create_dataset("images", (total, 3, size, size), np.uint8)
         checksums = file.create_dataset("checksums", (total,), "<u4")
         for entry in catalog.entries:
-            start, kept, sums = count, [], []
-            for position in range(len(entry.keys)):
-                if (row := next(rows)) is not None:
-                    images[count] = row.numpy()
-                    sums.append(google_crc32c.value(row.numpy().tobytes()))
-                    kept.append(position)
-                    count += 1
+            start, kept = count, []
+            for first in range(0, len(entry.keys), _BLOCK):
+                positions = range(first, min(first + _BLOCK, len(entry.keys)))
+                block = {position: row.numpy() for position in positions if (row := next(rows)) is not None}
+                if block:
+                    span = slice(count, count + len(block))
+                    images[span] = np.stack(list(block.values()))
+                    checksums[span] = [google_crc32c.value(pixels.tobytes()) for pixels in block.values()]
+                    kept += block.keys()
+                    count = span.stop
             if not kept:
                 continue
-            checksums[start:count] = sums
             if entry.groups is not None:
                 groups.append(entry.groups[kept])
             place = {"split": entry.split, "ancestors": entry.ancestors, "start": start, "stop": count}
