@@ -82,9 +82,8 @@ class _Tensors(torch.utils.data.Dataset[tuple[torch.Tensor, int]]):
         return len(self._dataset)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        return self._dataset._pixels([index], self._size, self._resize)[0] / 255, self._dataset._find(index)[
-            1
-        ]
+        pixels = self._dataset._pixels([index], self._size, self._resize)[0]
+        return pixels / 255, self._dataset._find(index)[1]
 
 
 def to_learn2learn(dataset: Dataset, image_size: int, *, resize: str = "antialias") -> Any:

@@ -37,9 +37,8 @@ def read_folders(root: Path) -> Catalog:
         log.warning(
             f"{root}: left out {some_of(others)}, as only split folders that hold class folders are read"
         )
-    tops: dict[str | None, Path] = {split: splits[split] for split in SPLITS if split in splits} or {
-        None: root
-    }
+    tops: dict[str | None, Path] = {split: splits[split] for split in SPLITS if split in splits}
+    tops = tops or {None: root}
     children = {split: subfolders(top) for split, top in tops.items()}
     two_level = _is_two_level([folder for folders in children.values() for folder in folders])
 

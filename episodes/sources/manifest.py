@@ -32,7 +32,7 @@ def read_manifest(file: Path) -> Catalog:
         if with_splits and split is None:
             raise DataError(f"{file}, line {line}: the split is {row['split']!r}; use train, valid or test")
         path = file.parent / Path(row["path"].replace("\\", "/"))
-        facts = (composed(row["label"]), split, composed(row["group"]))
+        facts = (_as_seen(row["label"]), split, _as_seen(row["group"]))
         if path in seen:  # kept twice, it could be both support and query
             if seen[path][1] != facts:
                 raise DataError(
@@ -62,6 +62,11 @@ def read_manifest(file: Path) -> Catalog:
     ]
     entries.sort(key=lambda entry: (SPLITS.index(entry.split or "train"), entry.name))
     return Catalog(file.stem, entries, FileStore(list(seen)))
+
+
+def _as_seen(cell: str) -> str:
+    """One spelling for cells that look alike, so that a no-break space can't split a class or a group."""
+    return " ".join(composed(cell).split())
 
 
 def _rows(file: Path) -> Iterator[tuple[int, dict[str, str]]]:

@@ -54,8 +54,8 @@ def as_image(value: Any) -> Image.Image:
         white = 1 if pixels.dtype.kind in "bf" else 65535 if pixels.dtype == np.uint16 else 255
         if not (pixels.min() >= -1e-3 and pixels.max() <= white + 1e-3):  # resizing overshoots a little
             raise DataError(
-                f"{pixels.dtype} pixels must lie in 0...{white}, not {pixels.min():.3g}...{pixels.max():.3g}; "
-                "leave out any normalisation, since the model does its own"
+                f"{pixels.dtype} pixels must lie in 0...{white}, not {pixels.min():.3g}..."
+                f"{pixels.max():.3g}; leave out any normalisation, since the model does its own"
             )
         pixels = np.rint(pixels * np.float32(255 / white)).astype(np.uint8)
     return read_image(Image.fromarray(pixels))

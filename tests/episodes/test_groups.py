@@ -17,7 +17,7 @@ def grouped(folder, groups_by_class):
     return open_dataset(folder / "frames.csv"), np.array([group for _, group in rows])
 
 
-@pytest.mark.parametrize("sizes", [{"way": 3, "shot": 4, "query": 3}, {"way": 5, "shot": 2}, {}])
+@pytest.mark.parametrize("sizes", [{"way": 3, "shot": 4, "query": 3}, {"way": 5, "shot": 2, "query": 4}, {}])
 @pytest.mark.parametrize("span_classes", [False, True])
 def test_no_group_is_on_both_sides(tmp_path, sizes, span_classes):
     dataset, groups = grouped(
@@ -30,6 +30,12 @@ def test_no_group_is_on_both_sides(tmp_path, sizes, span_classes):
         supports.update(plan.support_ids)
         queries.update(plan.query_ids)
     assert supports == queries == set(range(len(dataset)))
+
+
+def test_the_default_query_shrinks_until_whole_groups_leave_the_shot(tmp_path):
+    dataset, groups = grouped(tmp_path, ["aaaaabbb"])
+    plan = Episodes(dataset, 1, 2).plan(0)
+    assert (groups[plan.support_ids].tolist(), groups[plan.query_ids].tolist()) == (["b"] * 2, ["a"] * 5)
 
 
 def test_images_without_a_group_are_independent(tmp_path):

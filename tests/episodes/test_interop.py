@@ -36,7 +36,7 @@ def test_a_task_with_no_queries():
 def test_our_dataset_feeds_learn2learn_and_its_tasks_come_back(l2l, arrays):
     meta, steps = to_learn2learn(open_dataset(arrays([6] * 5)), 8), l2l.data.transforms
     transforms = [steps.NWays(meta, 3), steps.KShots(meta, 5), steps.LoadData(meta)]
-    episodes = list(as_episodes(l2l.data.TaskDataset(meta, transforms, num_tasks=4), shot=2, image_size=8))
+    episodes = list(as_episodes(l2l.data.Taskset(meta, transforms, num_tasks=4), shot=2, image_size=8))
     assert len(episodes) == 4
     for episode in episodes:
         assert (episode.support.shape, episode.query.shape) == ((6, 3, 8, 8), (9, 3, 8, 8))

@@ -42,6 +42,11 @@ def test_as_spreadsheets_save_it(manifest, text):
     assert open_dataset(path, "test").classes == ["NA"]
 
 
+def test_a_kind_of_space_does_not_make_a_new_class(manifest):
+    rows = "path,label\na/0.png,grey heron\na/1.png,grey\u00a0heron\nb/0.png,grey  heron\n"
+    assert open_dataset(manifest(rows)).classes == ["grey heron"]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
