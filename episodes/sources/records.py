@@ -67,8 +67,8 @@ def _catalog(folder: Path, spec: dict[str, Any]) -> Catalog:
     entries, files, starts, start = [], [], [], 0
     for class_id, (split, ancestors) in enumerate(_places(spec, hierarchy)):
         name = spec["class_names"][str(class_id)]
-        counts = spec["images_per_class"]
-        count = counts[split.upper()][name] if hierarchy == "dag" else counts[str(class_id)]
+        keys = (split.upper(), name) if hierarchy == "dag" else (str(class_id),)
+        count = _count(spec, "images_per_class", *keys)
         if count > 0:
             unique = str(name) if uses[name] == 1 else f"{name} ({class_id})"
             entries.append(ClassEntry(unique, split, range(start, start + count), ancestors=ancestors))
@@ -86,11 +86,11 @@ def _places(spec: dict[str, Any], hierarchy: Hierarchy) -> Iterator[tuple[str, t
     for split in SPLITS:
         key = split.upper()
         if hierarchy == "flat":
-            yield from [(split, ())] * spec["classes_per_split"][key]
+            yield from [(split, ())] * _count(spec, "classes_per_split", key)
         elif hierarchy == "two-level":
-            for _ in range(spec["superclasses_per_split"][key]):
+            for _ in range(_count(spec, "superclasses_per_split", key)):
                 name = spec["superclass_names"][str(done)]
-                yield from [(split, (name,))] * spec["classes_per_superclass"][str(done)]
+                yield from [(split, (name,))] * _count(spec, "classes_per_superclass", str(done))
                 done += 1
         else:
             nodes = spec["split_subgraphs"][key]
@@ -98,6 +98,15 @@ def _places(spec: dict[str, Any], hierarchy: Hierarchy) -> Iterator[tuple[str, t
             for _ in range(sum(not node["children_ids"] for node in nodes)):
                 yield split, tuple(sorted(_above(spec["class_names"][str(done)], parents)))
                 done += 1
+
+
+def _count(spec: dict[str, Any], *keys: str) -> int:
+    value: Any = spec
+    for key in keys:
+        value = value[key]
+    if type(value) is not int or value < 0:
+        raise ValueError(f"{'.'.join(keys)} is {json.dumps(value)}, and must be a count such as 12")
+    return value
 
 
 def _above(node: str, parents: dict[str, list[str]]) -> set[str]:

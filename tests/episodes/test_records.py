@@ -57,7 +57,12 @@ def test_a_missing_file_stops_only_its_own_split(records):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"__class__": "Other"}, "its kind is 'Other'"), ({"images_per_class": {}}, "it has no '0'")],
+    [
+        ({"__class__": "Other"}, "its kind is 'Other'"),
+        ({"images_per_class": {}}, "it has no '0'"),
+        ({"images_per_class": {0: "4"}}, 'images_per_class.0 is "4", and must be a count'),
+        ({"classes_per_split": {"TRAIN": -1}}, "classes_per_split.TRAIN is -1"),
+    ],
 )
 def test_a_bad_spec(records, change, message):
     with pytest.raises(DataError, match=rf"dataset_spec\.json.*{message}"):
