@@ -20,7 +20,7 @@ MAX_PIXELS = 80_000_000
 pillow_heif.register_heif_opener()
 Image.init()
 # A closed list, because Pillow hands some other formats (EPS) to an outside interpreter.
-_FORMATS = [
+_FORMATS: list[str] = [
     name
     for name in ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "HEIF")
     if name in Image.OPEN

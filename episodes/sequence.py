@@ -56,7 +56,7 @@ class Episodes(torch.utils.data.Dataset[Episode]):
         max_support: int = 500,
         length: int | None = None,
     ) -> None:
-        self.datasets: list[Dataset] = list(datasets) if isinstance(datasets, list | tuple) else [datasets]
+        self.datasets: list[Dataset] = list(datasets) if isinstance(datasets, Sequence) else [datasets]
         if not self.datasets or not all(isinstance(dataset, Dataset) for dataset in self.datasets):
             raise DataError("Episodes takes one or more datasets from open_dataset or open_datasets")
         check_resize(image_size, resize)

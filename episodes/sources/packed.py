@@ -121,7 +121,8 @@ def write_packed(
         images = file.create_dataset("images", (total, 3, size, size), np.uint8)
         checksums = file.create_dataset("checksums", (total,), "<u4")
         for entry in catalog.entries:
-            start, kept = count, []
+            start = count
+            kept: list[int] = []
             for first in range(0, len(entry.keys), _BLOCK):
                 positions = range(first, min(first + _BLOCK, len(entry.keys)))
                 block = {position: row.numpy() for position in positions if (row := next(rows)) is not None}

@@ -50,6 +50,8 @@ class RecordStore(Store):
 def read_records(folder: Path) -> Catalog:
     try:
         return _catalog(folder, json.loads((folder / SPEC).read_bytes()))
+    except json.JSONDecodeError as error:
+        raise DataError(f"{folder / SPEC} is not valid JSON: {error}") from None
     except KeyError as error:
         raise DataError(f"{folder / SPEC} is not a whole Meta-Dataset spec: it has no {error}") from None
     except (ValueError, TypeError, AttributeError, RecursionError) as error:

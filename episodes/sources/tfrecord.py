@@ -70,7 +70,7 @@ def _example_type() -> Any:
     """The part of `tf.train.Example` that leads to bytes, in a pool apart from TensorFlow's."""
     field = descriptor_pb2.FieldDescriptorProto
     one, many = field.LABEL_OPTIONAL, field.LABEL_REPEATED
-    messages = {
+    messages: dict[str, list[tuple[str, Any, str | None]]] = {
         "BytesList": [("value", many, None)],
         "Feature": [("bytes_list", one, "BytesList")],
         "Entry": [("key", one, None), ("value", one, "Feature")],

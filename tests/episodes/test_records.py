@@ -149,3 +149,9 @@ def test_pixels_match_the_official_decoder(conformance):
             class_id, position = map(int, re.findall(r"\d+", key))
             pixels = resize_image(dataset[dataset.members(class_id)[position]][0], 84, "meta-dataset")
             assert np.abs(pixels.permute(1, 2, 0).numpy() / 127.5 - 1 - decoded[key]).mean() < 0.012
+
+
+def test_a_spec_that_is_not_json(tmp_path):
+    (tmp_path / "dataset_spec.json").write_text('{\n"name": "d",\n}')
+    with pytest.raises(DataError, match=r"dataset_spec\.json is not valid JSON: .*line [23]"):
+        open_dataset(tmp_path)
