@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor, nn
 
@@ -40,6 +40,12 @@ class Backbone(nn.Module):
 
     tap_stages: tuple[int, ...] = ()
     """The stages whose maps the head may read beside the final features."""
+
+    fixed_size: bool = False
+    """Whether the network works at its preprocessing's image size only."""
+
+    origin: Any = None
+    """Set by whatever loaded the weights, so that a saved file can refer to them."""
 
     def __init__(self, net: nn.Module, width: int, preprocessing: Preprocessing | None = None) -> None:
         super().__init__()

@@ -29,10 +29,16 @@ class Embedder(nn.Module):
     def __init__(self, backbone: Backbone, taps: Sequence[Tap] = (), half: bool = False) -> None:
         super().__init__()
         self.backbone = view_of(backbone)
+        self._frozen = [backbone]  # in a list, so that it is no submodule
         self.taps = nn.ModuleList(taps)
         self.half_precision = half
         self.film: list[Sequence[Film]] = []
         self._task_norms: list[str] = []
+
+    @property
+    def frozen(self) -> Backbone:
+        """The backbone before adaptation."""
+        return self._frozen[0]
 
     def add_film(self, film: Sequence[Film]) -> None:
         """Adapt the next stage."""
@@ -154,3 +160,9 @@ class Embedder(nn.Module):
 
 def batch_norm_names(backbone: Backbone) -> list[str]:
     return [name for name, module in backbone.net.named_modules() if isinstance(module, nn.BatchNorm2d)]
+
+
+def runs_in_half(precision: str, backbone: Backbone) -> bool:
+    weight = next(backbone.parameters())
+    by_default = weight.is_cuda and weight.dtype == torch.float32 and torch.cuda.is_bf16_supported(False)
+    return by_default if precision == "auto" else precision == "bfloat16"

@@ -105,8 +105,10 @@ class BackboneSetEncoder(nn.Module):
         """Preprocessed images [N, 3, H, W] to `z_G` [64]."""
         with torch.no_grad():
             statistics = chunks.map(partial(self._statistics, backbone), images)
+        with torch.autocast(statistics.device.type, enabled=False):
+            embedded = self.embed(statistics.to(next(self.parameters()).dtype))
         # Bounded, so that an unfamiliar domain cannot push FiLM far past what training saw.
-        return self.embed(statistics).mean(0).tanh()
+        return embedded.mean(0).tanh()
 
     def _statistics(self, backbone: Backbone, images: Tensor) -> Tensor:
         images = backbone.shrink(images)

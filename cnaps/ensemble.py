@@ -1,0 +1,42 @@
+"""Several trained models as one."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from cnaps.classifier import Classifier
+from cnaps.inputs import Images, Label, Labels, as_batch, as_labels
+from cnaps.model import CNAPs
+from cnaps.prediction import Answers, Prediction
+
+
+class Ensemble:
+    """Adapts and predicts like one model. Each member counts as one Monte Carlo sample."""
+
+    def __init__(self, models: Iterable[CNAPs]) -> None:
+        self.models = list(models)
+        if not self.models:
+            raise ValueError("an ensemble needs at least one model")
+
+    def adapt(self, images: Images, labels: Labels) -> "EnsembleClassifier":
+        images, labels = as_batch(images), as_labels(labels)
+        return EnsembleClassifier([model.adapt(images, labels) for model in self.models])
+
+
+class EnsembleClassifier:
+    """One task's classifiers, in `members`."""
+
+    def __init__(self, members: list[Classifier]) -> None:
+        self.members = members
+
+    @property
+    def classes(self) -> list[Label]:
+        return self.members[0].classes
+
+    def predict(self, images: Images, samples: int = 1, seed: int = 0, **options: Any) -> Prediction:
+        """The mean of the members' predictions. It takes the options of `Classifier.predict`."""
+        images = as_batch(images)
+        each = [member.predict(images, samples, seed + i, **options) for i, member in enumerate(self.members)]
+        answers = Answers.mean(Answers(p.log_probs, p.expected_entropy, p.novelty) for p in each)
+        return Prediction(answers, each[0]._classes, torch.stack([p._held_out_probs for p in each]).mean(0))

@@ -1,0 +1,47 @@
+"""One task's whole network: its embedder, then its head's values."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+
+Values = dict[str, Tensor]
+Logits = Callable[[Values, Tensor], Tensor]
+
+
+class HeadLayer(nn.Module):
+    """A fitted head as a layer, from features [N, d] to logits [N, way]."""
+
+    counts_as_layer = True
+    weight: Tensor | None
+
+    def __init__(self, logits: Logits, values: Values) -> None:
+        super().__init__()
+        self.logits, self.values = logits, values
+        # An attribute, so that a Monte Carlo method can mask it.
+        self.register_buffer("weight", values.get("weight"))
+
+    def forward(self, features: Tensor) -> Tensor:
+        values = self.values if self.weight is None else self.values | {"weight": self.weight}
+        return self.logits(values, features)
+
+    @contextmanager
+    def holding(self, values: Values) -> Iterator[None]:
+        """Inside, the layer is another fit of the same head."""
+        own, self.values, self.weight = self.values, values, values.get("weight")
+        try:
+            yield
+        finally:
+            self.values, self.weight = own, own.get("weight")
+
+
+class TaskNetwork(nn.Module):
+    """Preprocessed images [N, 3, H, W] to logits [N, way] and features [N, d]."""
+
+    def __init__(self, embedder: nn.Module, head: HeadLayer) -> None:
+        super().__init__()
+        self.embedder, self.head = embedder, head
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.embedder(images)
+        return self.head(features), features

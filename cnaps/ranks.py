@@ -1,0 +1,87 @@
+"""The processes that torchrun starts, and the device that each uses. One process is the plain case."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """CUDA, MPS or the CPU, whichever comes first, unless one is named."""
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    kind, _, index = (next(kind for kind, there in available.items() if there) if name == "auto" else name).partition(":")
+    if kind not in available or (index and not index.isdigit()):
+        raise ValueError(f"unknown device {name!r}: choose from auto, cpu, cuda, cuda:N and mps")
+    if not available[kind]:
+        raise ValueError(f"the device {name!r} is not available on this machine")
+    if kind != "cuda":
+        return torch.device(kind)
+    number = int(index or os.environ.get("LOCAL_RANK", 0))
+    if number >= torch.cuda.device_count():
+        raise ValueError(f"there is no GPU number {number}: this machine has {torch.cuda.device_count()}")
+    return torch.device(kind, number)
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[None]:
+    """Join torchrun's process group, if it started this process."""
+    if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1 or _in_group():
+        yield
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield
+    finally:
+        distributed.destroy_process_group()
+
+
+def rank() -> int:
+    return distributed.get_rank() if _in_group() else 0
+
+
+def count() -> int:
+    return distributed.get_world_size() if _in_group() else 1
+
+
+def is_mine(index: int) -> bool:
+    """Whether this process takes the item with this number."""
+    return index % count() == rank()
+
+
+def summed(values: Tensor) -> Tensor:
+    """The sum over processes, in place."""
+    if _in_group():
+        distributed.all_reduce(values)
+    return values
+
+
+def gathered(items: list[Any]) -> list[Any]:
+    """Every process's items, in the order of the ranks."""
+    if not _in_group():
+        return items
+    lists: list[Any] = [None] * count()
+    distributed.all_gather_object(lists, items)
+    return [item for each in lists for item in each]
+
+
+def from_first(function: Any) -> Any:
+    """Call `function` on rank 0 alone. Every process gets its result, or its error."""
+    outcome: list[Any] = []
+    if rank() == 0:
+        try:
+            outcome.append(function())
+        except (ValueError, OSError) as error:
+            outcome.append(error)
+    (result,) = gathered(outcome)
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def _in_group() -> bool:
+    return distributed.is_available() and distributed.is_initialized()

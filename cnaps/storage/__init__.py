@@ -1,0 +1,1 @@
+"""Reading and writing models, classifiers and backbones. Internal."""

@@ -1,0 +1,68 @@
+"""The file that holds a model, a classifier or a checkpoint: safetensors, with a versioned JSON header."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from episodes.files import atomic_path
+
+VERSIONS = {"model": 1, "classifier": 1, "checkpoint": 1}
+
+Header = dict[str, Any]
+Tensors = dict[str, Tensor]
+
+
+def write(path: Path, kind: str, header: Header, tensors: Mapping[str, Tensor]) -> None:
+    """Write the file whole or not at all."""
+    if path.is_dir():
+        raise ValueError(f"{path} is a folder: give a file name, such as {path / kind}.safetensors")
+    text = json.dumps({"format": kind, "format_version": VERSIONS[kind], **header})
+    plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    with atomic_path(path) as partial:
+        partial.write_bytes(save(plain, {"cnaps": text}))
+
+
+def read(path: Path, kind: str) -> tuple[Header, Tensors]:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path}: no such file")
+    try:
+        with safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {}).get("cnaps", "null"))
+            if not isinstance(header, dict) or not isinstance(header.get("format_version"), int):
+                raise ValueError(f"{path} holds tensors, but is not a cnaps {kind}")
+            if header.get("format") != kind:
+                raise ValueError(f"{path} is a cnaps {header.get('format')}, not a {kind}")
+            if header["format_version"] > VERSIONS[kind]:
+                raise ValueError(
+                    f"{path} has format version {header['format_version']}, and this cnaps reads up to "
+                    f"{VERSIONS[kind]}: upgrade cnaps"
+                )
+            # Copies, so that nothing stays mapped to a file that may be replaced.
+            return header, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, json.JSONDecodeError) as error:
+        raise ValueError(f"{path} is truncated, damaged or not a cnaps {kind} ({error})") from None
+
+
+@contextmanager
+def damage_blamed_on(path: Path) -> Iterator[None]:
+    """Turns what a missing or misshapen entry causes into an error that names the file."""
+    try:
+        yield
+    except (KeyError, TypeError, IndexError, RuntimeError) as error:
+        raise ValueError(f"{path} is damaged: {type(error).__name__}: {error}") from None
+
+
+def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    """The inverse of `with_prefix`: the tensors that have it, without it."""
+    start = f"{prefix}."
+    return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}

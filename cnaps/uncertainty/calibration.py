@@ -1,0 +1,100 @@
+"""A temperature for each task, from its support set alone.
+
+log T is linear in a few descriptors of the support set. Tasks with and without held-out predictions have
+their own weights, since the first kind knows far more about itself.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from cnaps.heads.base import Head, can_be_held_out
+
+_MIN_HELD_OUT = 4
+_MAX_GEOMETRY_IMAGES = 500
+_PRIOR_STRENGTH = 2.0
+
+
+class HeldOut(NamedTuple):
+    """Logits [n, way] of support images from heads that never saw them, their true columns [n], and their
+    positions [n] in the support set. A class's only image is not among them."""
+
+    logits: Tensor
+    columns: Tensor
+    positions: Tensor
+
+    @classmethod
+    def of(cls, head: Head, features: Tensor, targets: Tensor) -> "HeldOut":
+        positions = can_be_held_out(targets).nonzero().flatten()
+        logits = head.held_out_logits(features, targets) if len(positions) else targets
+        return cls(logits[positions].cpu(), targets.argmax(1)[positions].cpu(), positions.cpu())
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A temperature for all tasks and, optionally, a correction for each.
+
+    Attributes:
+        log_temperature: The part that all tasks share.
+        regressions: By kind of task ("held_out" or "one_shot"): the "weights" and "bias" of the correction,
+            and the "low" and "high" ends that each descriptor had in fitting, to which it is clamped.
+    """
+
+    log_temperature: float = 0.0
+    regressions: dict[str, dict[str, list[float]]] | None = None
+
+    @torch.no_grad()
+    def temperature(self, head: Head, features: Tensor, targets: Tensor, held_out: HeldOut | None = None) -> float:
+        if not self.regressions:
+            return math.exp(self.log_temperature)
+        held_out = held_out or HeldOut.of(head, features, targets)
+        return self.temperature_of(*describe(features, targets, held_out, self.log_temperature))
+
+    def temperature_of(self, kind: str, descriptors: Tensor) -> float:
+        if not self.regressions or kind not in self.regressions:
+            return math.exp(self.log_temperature)
+        fit = {name: descriptors.new_tensor(values) for name, values in self.regressions[kind].items()}
+        correction = descriptors.clamp(fit["low"], fit["high"]) @ fit["weights"] + fit["bias"]
+        return math.exp(self.log_temperature + float(correction))
+
+
+def describe(features: Tensor, targets: Tensor, held_out: HeldOut, log_temperature: float) -> tuple[str, Tensor]:
+    """A task's kind and descriptors [k], from its support features [N, d] and labels [N, way]."""
+    shots = targets.sum(0).cpu().double()
+    sizes = [shots.log().mean(), shots.reciprocal().mean(), shots.new_tensor(len(shots)).log()]
+    if len(held_out.columns) < _MIN_HELD_OUT:
+        return "one_shot", torch.stack([sizes[2], *_geometry(features)])
+    logits = held_out.logits.double() / math.exp(log_temperature)
+    best = best_log_temperature([logits], [held_out.columns], _PRIOR_STRENGTH)
+    accuracy = ((logits.argmax(1) == held_out.columns).sum() + 1) / (len(logits) + 2)
+    return "held_out", torch.stack([*sizes, best, best * sizes[1], accuracy.double().logit()])
+
+
+def _geometry(features: Tensor) -> list[Tensor]:
+    """How far the support images lie from their mean, and how few directions they spread along."""
+    unit = F.normalize(features[:_MAX_GEOMETRY_IMAGES].cpu().double())
+    centred = unit - unit.mean(0)
+    gram = centred @ centred.T
+    total = gram.trace().clamp(min=1e-9)
+    directions = total.square() / gram.square().sum().clamp(min=1e-18)
+    return [(total / (len(unit) - 1)).log(), (directions / (len(unit) - 1)).log()]
+
+
+def best_log_temperature(logits: Sequence[Tensor], columns: Sequence[Tensor], prior: float = 0.0) -> Tensor:
+    """The log T that minimises the summed NLL of tasks' logits [Q, way], plus `prior` · (log T)².
+
+    It is found on finer and finer grids. The first holds 0, so the result is never worse than no temperature.
+    """
+    best = torch.zeros((), dtype=torch.float64)
+    for step in (2.0, 0.5, 0.125, 0.03, 0.008):
+        grid = best + step * torch.tensor([0, -1, 1, -2, 2, -3, 3, -4, 4])
+        losses = prior * grid.square()
+        for values, true in zip(logits, columns, strict=True):
+            losses += torch.stack([F.cross_entropy(values / t, true, reduction="sum") for t in grid.exp()])
+        best = grid[losses.argmin()]
+    return best
