@@ -121,12 +121,16 @@ class Classifier:
             self._refittable("transductive refinement")
             return self._predict_features(Chunks(self.chunk_size).map(self._embedder, pixels), transductive)
         if samples == 1:
-            return self._prediction(self._joined(self._answers(self._embedder(x)) for x in self._chunks(pixels)))
+            return self._prediction(
+                self._joined(self._answers(self._embedder(x)) for x in self._chunks(pixels))
+            )
 
         sampler = self._sampler(noise or self.noise)
         if readapt:
             sampler.layers(pixels[:1])
-            return self._prediction(Answers.mean(self._readapted(sampler, pixels, seed, i) for i in range(samples)))
+            return self._prediction(
+                Answers.mean(self._readapted(sampler, pixels, seed, i) for i in range(samples))
+            )
         streams = (sampler.stream(chunk, samples=samples, seed=seed) for chunk in self._chunks(pixels))
         means = (Answers.mean(self._answers(features, logits) for logits, features in s) for s in streams)
         return self._prediction(self._joined(means))

@@ -1,4 +1,4 @@
-"""The settings of a model and of its training. The command line's help reads them, so no torch here."""
+"""The settings of a model, its training and its use. The flags come from them, so no torch here."""
 
 import math
 from dataclasses import dataclass, fields
@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 DEFAULT_BACKBONE = "timm/resnet18.a1_in1k"
 SHIPPED = ("dinov2-small", "resnet18")
+CONFIG_FILE = "config.yaml"
 
 Precision = Literal["auto", "float32", "bfloat16"]
 CalibrationKind = Literal["none", "global", "task"]
@@ -111,3 +112,32 @@ class Recipe:
         check_at_least(1, self, "validate_every", "checkpoint_every")
         if not 0 <= self.new_domains <= 1:
             raise ValueError(f"new_domains is a share between 0 and 1, not {self.new_domains}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inference:
+    """How queries are labelled.
+
+    Args:
+        samples: Above 1, average this many noisy networks.
+        readapt: Each noisy network also embeds the support set and gets its own head.
+        transductive: Refit the head on the support set and the queries together.
+        coverage: The share of prediction sets that should hold the true label.
+        seed: Picks the noise, and the tasks of an evaluation.
+    """
+
+    samples: int = 1
+    readapt: bool = False
+    transductive: bool = False
+    coverage: float = 0.9
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_at_least(1, self, "samples")
+        check_at_least(0, self, "seed")
+        if not 0 < self.coverage < 1:
+            raise ValueError(f"coverage must be between 0 and 1, such as 0.9, not {self.coverage}")
+        if self.readapt and self.samples == 1:
+            raise ValueError("readapt takes effect only with samples above 1")
+        if self.transductive and self.samples > 1:
+            raise ValueError("transductive refinement and sampling can't be combined")

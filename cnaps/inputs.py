@@ -30,11 +30,15 @@ class Pixels:
         reused: The images are read more than once, so keep them decoded if they are few.
     """
 
-    def __init__(self, images: Images, preprocessing: Preprocessing, like: Tensor, reused: bool = False) -> None:
+    def __init__(
+        self, images: Images, preprocessing: Preprocessing, like: Tensor, reused: bool = False
+    ) -> None:
         self._images = as_batch(images)
         self._preprocessing = preprocessing
         self._like = like
-        self._mean, self._std = (like.new_tensor(v)[:, None, None] for v in (preprocessing.mean, preprocessing.std))
+        self._mean, self._std = (
+            like.new_tensor(v)[:, None, None] for v in (preprocessing.mean, preprocessing.std)
+        )
         if reused and 0 < len(self) * 3 * preprocessing.image_size**2 <= _KEPT_BYTES:
             self._images = resized(self._images, preprocessing.image_size, preprocessing.resize)
 
@@ -73,7 +77,9 @@ def resized(images: Tensor | Sequence[Any], size: int, resize: str) -> Tensor:
         return images
     each = [_resized_image(image, size, resize) for image in images]
     if len({(image.dtype, image.shape) for image in each}) > 1:
-        raise ValueError("float tensors count as preprocessed: give all images that way and at one size, or none")
+        raise ValueError(
+            "float tensors count as preprocessed: give all images that way and at one size, or none"
+        )
     return torch.stack(each)
 
 
@@ -110,7 +116,9 @@ class Classes:
         names = set(_plain(labels))
         if len({type(name) for name in names}) > 1:
             raise ValueError("labels must be all integers or all strings, so that they can be sorted")
-        container = "tensor" if isinstance(labels, Tensor) else "array" if isinstance(labels, np.ndarray) else "list"
+        container = (
+            "tensor" if isinstance(labels, Tensor) else "array" if isinstance(labels, np.ndarray) else "list"
+        )
         return cls(sorted(names), container)
 
     def columns(self, labels: Labels) -> Tensor:

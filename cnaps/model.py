@@ -83,7 +83,12 @@ class CNAPs(nn.Module):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        choices: dict = {"adaptation": adaptation, "norm": norm, "set_encoder": set_encoder, "generator": generator}
+        choices: dict = {
+            "adaptation": adaptation,
+            "norm": norm,
+            "set_encoder": set_encoder,
+            "generator": generator,
+        }
         self._parts = parts = Architecture(backbone="", head=head, taps=taps, **choices)
         head_class = find_part(Head, head)
         self.backbone = open_backbone(backbone)
@@ -102,7 +107,9 @@ class CNAPs(nn.Module):
             self.set_encoder = _set_encoder(parts, self.backbone) if adapts else None
             self.taps = TapNetwork(self.backbone) if adapts and taps and self.backbone.tap_stages else None
             self.head = head_class(self.backbone.width + (self.taps.width if self.taps else 0))
-        self.blend_weights = nn.ModuleList(BlendWeight() for _ in batch_norm_names(self.backbone) if norm == "task")
+        self.blend_weights = nn.ModuleList(
+            BlendWeight() for _ in batch_norm_names(self.backbone) if norm == "task"
+        )
         if norm == "task" and not self.blend_weights:
             raise ValueError("norm='task' replaces batch norms, and this backbone has none")
 
@@ -168,7 +175,9 @@ class CNAPs(nn.Module):
 
     def _half(self) -> bool:
         if self.precision not in get_args(Precision):
-            raise ValueError(f"unknown precision {self.precision!r}: choose from {', '.join(get_args(Precision))}")
+            raise ValueError(
+                f"unknown precision {self.precision!r}: choose from {', '.join(get_args(Precision))}"
+            )
         return runs_in_half(self.precision, self.backbone)
 
     def _adapt(self, images: Images, labels: Labels, chunks: Chunks, size: int | None = None) -> Adapted:
@@ -177,7 +186,9 @@ class CNAPs(nn.Module):
         if len(pixels) != len(labels):
             raise ValueError(f"there are {len(pixels)} support images but {len(labels)} labels")
         if len(classes.names) < 2:
-            raise ValueError(f"a task needs images of at least two classes, and this has {len(classes.names)}")
+            raise ValueError(
+                f"a task needs images of at least two classes, and this has {len(classes.names)}"
+            )
 
         z = None if self.set_encoder is None else self._summarise(self.set_encoder, pixels, chunks)
         embedder = Embedder(self.backbone, self.taps(z) if self.taps else (), self._half())
@@ -239,7 +250,9 @@ def _feature_adaptation(parts: Architecture, backbone: Backbone) -> nn.Module:
     weights = backbone.film_weights()
     layout = [[len(weight) for weight in stage] for stage in weights]
     if not all(layout):
-        raise ValueError("FiLM needs batch, layer or group norms with a scale and a shift, and this backbone has none")
+        raise ValueError(
+            "FiLM needs batch, layer or group norms with a scale and a shift, and this backbone has none"
+        )
     if parts.adaptation == "film":
         return CompactFilmNetwork(weights) if parts.generator == "compact" else FilmAdaptationNetwork(layout)
     if not backbone.map_widths:

@@ -90,9 +90,14 @@ class Prediction:
         support images. An empty set means that no class fits that well. If the support set is too small
         for the level, this warns, and takes labels until their probabilities add up to it.
         """
-        members, orders = self._members(coverage).tolist(), self.log_probs.argsort(dim=1, descending=True, stable=True)
+        members, orders = (
+            self._members(coverage).tolist(),
+            self.log_probs.argsort(dim=1, descending=True, stable=True),
+        )
         names = self._classes.names
-        return [[names[k] for k in order if row[k]] for row, order in zip(members, orders.tolist(), strict=True)]
+        return [
+            [names[k] for k in order if row[k]] for row, order in zip(members, orders.tolist(), strict=True)
+        ]
 
     def _members(self, coverage: float) -> Tensor:
         """The sets as bool [Q, way]."""

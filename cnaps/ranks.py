@@ -12,7 +12,9 @@ from torch import Tensor, distributed
 def pick_device(name: str = "auto") -> torch.device:
     """CUDA, MPS or the CPU, whichever comes first, unless one is named."""
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    kind, _, index = (next(kind for kind, there in available.items() if there) if name == "auto" else name).partition(":")
+    kind, _, index = (
+        next(kind for kind, there in available.items() if there) if name == "auto" else name
+    ).partition(":")
     if kind not in available or (index and not index.isdigit()):
         raise ValueError(f"unknown device {name!r}: choose from auto, cpu, cuda, cuda:N and mps")
     if not available[kind]:

@@ -19,4 +19,6 @@ def _from_tuple(task: Any) -> Episode:
         raise ValueError(f"there are {len(query)} queries but {len(query_labels)} labels")
     classes = Classes.of(support_labels)
     names = tuple(map(str, classes.names))
-    return Episode(support, classes.columns(support_labels), query, classes.columns(query_labels), names, "tasks")
+    return Episode(
+        support, classes.columns(support_labels), query, classes.columns(query_labels), names, "tasks"
+    )

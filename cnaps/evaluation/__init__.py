@@ -1,0 +1,5 @@
+"""Accuracy and calibration on episodes."""
+
+from cnaps.evaluation.loop import evaluate
+
+__all__ = ["evaluate"]

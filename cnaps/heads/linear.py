@@ -52,7 +52,10 @@ class WhitenedLinearHead(Head):
         correction = self.correction(F.normalize(means) * self.width**0.5) / self.width**0.5
         gain = self.ridge.scale(targets) * (self.gain_by_share * log_share).exp()
         weight = gain[:, None] * (means + lengths * correction[:, :-1])
-        return {"weight": weight, "bias": correction[:, -1] + self.bias_by_share * log_share - weight @ centre}
+        return {
+            "weight": weight,
+            "bias": correction[:, -1] + self.bias_by_share * log_share - weight @ centre,
+        }
 
 
 def _block(inputs: int, hidden: int, outputs: int) -> nn.Sequential:

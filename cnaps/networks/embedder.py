@@ -67,7 +67,9 @@ class Embedder(nn.Module):
         if self._task_norms:
             # The recording copy lives on in the graph, since a recomputed pass must record again.
             recorder = view_of(self)
-            features = recorder._embed_by_stage(images, Chunks(len(images), chunks.exact.recompute), next_film)
+            features = recorder._embed_by_stage(
+                images, Chunks(len(images), chunks.exact.recompute), next_film
+            )
             self._take_moments(recorder)
             return features
         if next_film is None:
@@ -82,7 +84,9 @@ class Embedder(nn.Module):
     def _embed_by_stage(
         self, images: Batch, chunks: Chunks, next_film: Callable[[int, Tensor], Sequence[Film]] | None
     ) -> Tensor:
-        passes = [chunks.call(lambda part: self._start(images[part]), part) for part in chunks.slices(len(images))]
+        passes = [
+            chunks.call(lambda part: self._start(images[part]), part) for part in chunks.slices(len(images))
+        ]
         for stage in range(self.backbone.stages):
             if next_film is not None:
                 self.add_film(next_film(stage, torch.cat([self._spatial_mean(each) for each in passes])))
@@ -152,7 +156,9 @@ class Embedder(nn.Module):
         if listed("norm_alpha"):
             moments = list(zip(listed("norm_mean"), listed("norm_variance"), strict=True))
             embedder.use_task_norm(listed("norm_alpha"), moments)
-        for gamma, beta, weights in zip(listed("gamma"), listed("beta"), backbone.film_weights(), strict=False):
+        for gamma, beta, weights in zip(
+            listed("gamma"), listed("beta"), backbone.film_weights(), strict=False
+        ):
             channels = [len(weight) for weight in weights]
             embedder.add_film(list(map(Film, gamma.split(channels), beta.split(channels))))
         return embedder

@@ -40,7 +40,9 @@ class SetEncoder(nn.Module):
             assert isinstance(layer, _EncoderLayer)
             pooled, moments = zip(*(chunks.call(layer.convolve, part) for part in parts), strict=True)
             own = Moments(
-                torch.cat([m.mean for m in moments]), torch.cat([m.squares for m in moments]), moments[0].values
+                torch.cat([m.mean for m in moments]),
+                torch.cat([m.squares for m in moments]),
+                moments[0].values,
             )
             scale, shift = layer.affine(own)
             parts = [

@@ -57,7 +57,9 @@ class Tap(nn.Module):
         positions = maps.flatten(2).transpose(1, 2)
         grid = (cells.to(maps.dtype) @ positions @ self.projection).flatten(1)
         parts = (positions.mean(1), grid)
-        return torch.cat([F.normalize(part.to(self.gains.dtype)) * self.gains[i] for i, part in enumerate(parts)], 1)
+        return torch.cat(
+            [F.normalize(part.to(self.gains.dtype)) * self.gains[i] for i, part in enumerate(parts)], 1
+        )
 
 
 def _cell_weights(side: int, like: Tensor) -> Tensor:

@@ -45,7 +45,9 @@ def open_backbone(source: BackboneSource) -> Backbone:
     if isinstance(source, Backbone):
         return source
     if not isinstance(source, str | os.PathLike):
-        raise ValueError(f"backbone takes a name, a folder or a cnaps.Backbone, not a {type(source).__name__}")
+        raise ValueError(
+            f"backbone takes a name, a folder or a cnaps.Backbone, not a {type(source).__name__}"
+        )
     name, path = os.fspath(source), Path(source).expanduser()
     with torch.random.fork_rng(devices=[]):
         if name in known_parts(Backbone):
@@ -139,9 +141,7 @@ def _dinov2(folder: Path) -> Backbone:
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    net, loading = Dinov2Model.from_pretrained(
-        folder, output_loading_info=True, attn_implementation="eager", dtype=torch.float32
-    )
+    net, loading = Dinov2Model.from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
     if loading["missing_keys"]:
         raise RuntimeError(f"its weights lack {min(loading['missing_keys'])}")
     return FilmDinov2(net)

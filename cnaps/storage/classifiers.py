@@ -51,7 +51,9 @@ def load(
     header, tensors = container.read(path, "classifier")
     moved = {name: value.to(device) for name, value in tensors.items() if not name.startswith("backbone.")}
     with container.damage_blamed_on(path):
-        frozen = backbones.reopen(header["backbone"], under("backbone", tensors), backbone).to(moved["directions"])
+        frozen = backbones.reopen(header["backbone"], under("backbone", tensors), backbone).to(
+            moved["directions"]
+        )
         embedder = Embedder.from_task_values(frozen, under("embedder", moved))
         embedder.half_precision = runs_in_half("auto", frozen)
         classifier = classifier_class(

@@ -77,7 +77,9 @@ def _model_file(source: str | os.PathLike[str]) -> Path:
     if source in SHIPPED and not (path.is_file() or (path / MODEL_FILE).is_file()):
         return shipped_path(str(source))
     if path.is_dir() and not (path / MODEL_FILE).is_file():
-        raise FileNotFoundError(f"{path} has no {MODEL_FILE}: it is no run folder, or its run saved nothing yet")
+        raise FileNotFoundError(
+            f"{path} has no {MODEL_FILE}: it is no run folder, or its run saved nothing yet"
+        )
     if not path.exists():
         raise FileNotFoundError(f"{path}: no such model file or run folder (shipped: {', '.join(SHIPPED)})")
     return path / MODEL_FILE if path.is_dir() else path

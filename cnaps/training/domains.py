@@ -43,7 +43,11 @@ def _inverted(images: Tensor, rng: Random) -> Tensor:
 
 
 def _recoloured(images: Tensor, rng: Random) -> Tensor:
-    return images.mean(1, keepdim=True).expand_as(images) if rng.random() < 0.5 else images[:, rng.permutation(3)]
+    return (
+        images.mean(1, keepdim=True).expand_as(images)
+        if rng.random() < 0.5
+        else images[:, rng.permutation(3)]
+    )
 
 
 def _unevenly_lit(images: Tensor, rng: Random) -> Tensor:

@@ -64,14 +64,23 @@ def train(
         overwrite: Replace a run that is already in `out`.
         workers: Processes that load the tasks of an `Episodes`.
     """
-    Trainer(model, episodes, Path(out).expanduser(), recipe or Recipe(), valid).run(resume, overwrite, workers, {})
+    Trainer(model, episodes, Path(out).expanduser(), recipe or Recipe(), valid).run(
+        resume, overwrite, workers, {}
+    )
     return model
 
 
 class Trainer:
     def __init__(
-        self, model: CNAPs, episodes: Iterable[Any], out: Path, recipe: Recipe, valid: Iterable[Any] | None
+        self,
+        model: CNAPs,
+        episodes: Iterable[Any],
+        out: Path,
+        recipe: Recipe,
+        valid: Iterable[Any] | None,
+        fixed: dict[str, Any] | None = None,
     ) -> None:
+        """`fixed` holds further settings that may not change when the run is resumed."""
         self.model, self.episodes, self.recipe = model, episodes, recipe
         self.valid = None if valid is None else finite_tasks(valid)
         self.steps = recipe.steps
@@ -89,7 +98,7 @@ class Trainer:
         self.prepare = Preparation(
             recipe.image_sizes or (own_size,), model._preprocessing.resize, recipe.new_domains, recipe.seed
         )
-        settings = asdict(recipe) | asdict(model._parts) | {"image_size": own_size}
+        settings = asdict(recipe) | asdict(model._parts) | {"image_size": own_size} | (fixed or {})
         for free in ("checkpoint_every", "backbone"):
             del settings[free]
         self.run_folder = RunFolder(out, settings)
@@ -116,12 +125,16 @@ class Trainer:
             self._save()
         else:
             path = self.run_folder.folder / MODEL_FILE
-            self.model._calibration = Calibration(**ranks.from_first(lambda: container.read(path, "model")[0]["calibration"]))
+            self.model._calibration = Calibration(
+                **ranks.from_first(lambda: container.read(path, "model")[0]["calibration"])
+            )
 
     def _train(self, workers: int) -> None:
         per_step, progress = self.recipe.tasks_per_step, self.progress
         numbers = range(progress.step * per_step, self.steps * per_step)
-        bar = tqdm(total=self.steps, initial=progress.step, desc="training", unit="step", disable=ranks.rank() > 0)
+        bar = tqdm(
+            total=self.steps, initial=progress.step, desc="training", unit="step", disable=ranks.rank() > 0
+        )
         failed = 0
         tasks = my_tasks(self.episodes, numbers, per_step, self.prepare, workers)
         with _caught_signals() as caught, closing(tasks), bar:
@@ -135,14 +148,21 @@ class Trainer:
                 progress.step += 1
                 failed = failed + 1 if entry["loss"] is None else 0
                 if failed == min(_MAX_FAILED_STEPS, self.steps):
-                    raise ValueError(f"the loss was not finite in {failed} steps in a row; the weights are unharmed")
+                    raise ValueError(
+                        f"the loss was not finite in {failed} steps in a row; the weights are unharmed"
+                    )
                 self._log(step=progress.step, **entry)
                 bar.set_postfix(loss=entry["loss"], refresh=False)
                 bar.update()
                 validates = progress.step % self.recipe.validate_every == 0 and progress.step < self.steps
                 if validates:
                     self._validate()
-                if stop or validates or progress.step % self.recipe.checkpoint_every == 0 or progress.step == self.steps:
+                if (
+                    stop
+                    or validates
+                    or progress.step % self.recipe.checkpoint_every == 0
+                    or progress.step == self.steps
+                ):
                     self._save()
                 if stop:
                     raise Interrupted(f"stopped and saved at step {progress.step}: resume to go on", stop)
@@ -199,7 +219,9 @@ class Trainer:
     def _restore(self, saved: Tensors) -> None:
         with container.damage_blamed_on(self.run_folder.folder / CHECKPOINT_FILE):
             weights = under("weights", saved)
-            self.model.load_state_dict({name: weights[name] for name in trained_state(self.model)}, strict=False)
+            self.model.load_state_dict(
+                {name: weights[name] for name in trained_state(self.model)}, strict=False
+            )
             self.best = under("best", saved)
             if self.optimiser:
                 self.optimiser.restore(under("adam", saved))
@@ -232,7 +254,9 @@ def _caught_signals() -> Iterator[list[int]]:
     """Note Ctrl-C and SIGTERM instead of stopping, so that the step ends and is saved."""
     caught: list[int] = []
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda received, _: caught.append(received)) for number in numbers}
+    before = {
+        number: signal.signal(number, lambda received, _: caught.append(received)) for number in numbers
+    }
     try:
         yield caught
     finally:

@@ -29,7 +29,9 @@ def task_loss(model: CNAPs, task: Episode, index: int, recipe: Recipe) -> tuple[
         generator=torch.Generator().manual_seed(seed),
     )
     adapted = model._adapt(task.support, task.support_labels, chunks, size)
-    logits, features = model._query(adapted, model._pixels(task.query, size=size), chunks, recipe.samples, seed)
+    logits, features = model._query(
+        adapted, model._pixels(task.query, size=size), chunks, recipe.samples, seed
+    )
     columns = adapted.classes.columns(task.query_labels)
     log_probs = mean_log_probs(logits)
     true = columns.to(log_probs.device)

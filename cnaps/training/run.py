@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from cnaps.config import CONFIG_FILE
 from cnaps.storage import container
 from cnaps.storage.container import Tensors
 from cnaps.storage.models import MODEL_FILE
@@ -12,7 +13,6 @@ from episodes.files import atomic_path
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 LOG_FILE = "log.jsonl"
-CONFIG_FILE = "config.yaml"
 SPLITS_FILE = "splits.json"
 _FILES = (MODEL_FILE, CHECKPOINT_FILE, LOG_FILE, CONFIG_FILE, SPLITS_FILE)
 
@@ -30,7 +30,9 @@ def check_unused(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"{folder} is a file, and a run needs a folder")
     if any((folder / name).exists() for name in _FILES):
-        raise FileExistsError(f"{folder} already holds a run: resume it, overwrite it, or choose another folder")
+        raise FileExistsError(
+            f"{folder} already holds a run: resume it, overwrite it, or choose another folder"
+        )
 
 
 class RunFolder:

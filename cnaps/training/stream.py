@@ -33,7 +33,9 @@ class Preparation:
     def __call__(self, episode: Episode, index: int) -> Episode:
         rng = task_rng(self.seed, index, "images")
         size = int(rng.choice(self.sizes))
-        support, query = (resized(as_batch(part), size, self.resize) for part in (episode.support, episode.query))
+        support, query = (
+            resized(as_batch(part), size, self.resize) for part in (episode.support, episode.query)
+        )
         if rng.random() < self.new_domains and support.dtype == query.dtype == torch.uint8:
             support, query = new_domain(torch.cat([support, query]), rng).split([len(support), len(query)])
         return replace(episode, support=support, query=query)

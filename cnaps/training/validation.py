@@ -46,7 +46,9 @@ def validate(model: CNAPs, tasks: Sequence[Episode] | Episodes) -> tuple[float, 
         task = tasks[index]
         logits = model(task.support, task.support_labels, task.query)[0].cpu()
         true = torch.searchsorted(task.support_labels.unique(), task.query_labels)
-        figures.append((float((logits.argmax(1) == true).double().mean()), float(F.cross_entropy(logits, true))))
+        figures.append(
+            (float((logits.argmax(1) == true).double().mean()), float(F.cross_entropy(logits, true)))
+        )
     accuracy, nll = (math.fsum(column) / len(tasks) for column in zip(*ranks.gathered(figures), strict=True))
     return accuracy, nll if math.isfinite(nll) else None
 
@@ -89,7 +91,9 @@ def embed(model: CNAPs, task: Episode) -> Embedded:
     chunks = Chunks(model.chunk_size)
     size = task.support.shape[-1] if isinstance(task.support, Tensor) else None
     adapted = model._adapt(task.support, task.support_labels, chunks, size)
-    features, columns = pooled_features(adapted, chunks.map(adapted.embedder, model._pixels(task.query, size=size)), task)
+    features, columns = pooled_features(
+        adapted, chunks.map(adapted.embedder, model._pixels(task.query, size=size)), task
+    )
     return Embedded(features.cpu(), columns, len(task.support))
 
 
@@ -97,7 +101,10 @@ def embed(model: CNAPs, task: Episode) -> Embedded:
 def fit_calibration(
     head: Head, tasks: Sequence[Embedded], kind: CalibrationKind, device: torch.device | str = "cpu"
 ) -> Calibration:
-    given = [_trial(head, task, *torch.arange(len(task.columns)).tensor_split([task.support]), device) for task in tasks]
+    given = [
+        _trial(head, task, *torch.arange(len(task.columns)).tensor_split([task.support]), device)
+        for task in tasks
+    ]
     log_temperature = float(best_log_temperature([t.logits for t in given], [t.columns for t in given]))
     if kind == "global":
         return Calibration(log_temperature)
@@ -106,12 +113,19 @@ def fit_calibration(
     for task in tasks:
         for trial in _variations(head, task, rng, device):
             name, descriptors = describe(trial.features, trial.targets, trial.held_out, log_temperature)
-            by_kind.setdefault(name, []).append((descriptors, trial.logits / math.exp(log_temperature), trial.columns))
+            by_kind.setdefault(name, []).append(
+                (descriptors, trial.logits / math.exp(log_temperature), trial.columns)
+            )
     enough = {name: rows for name, rows in by_kind.items() if len(rows) >= _MIN_TASKS_TO_REGRESS}
-    return Calibration(log_temperature, {name: fit_regression(*zip(*rows, strict=True)) for name, rows in enough.items()} or None)
+    return Calibration(
+        log_temperature,
+        {name: fit_regression(*zip(*rows, strict=True)) for name, rows in enough.items()} or None,
+    )
 
 
-def _variations(head: Head, task: Embedded, rng: np.random.Generator, device: torch.device | str) -> Iterator[_Trial]:
+def _variations(
+    head: Head, task: Embedded, rng: np.random.Generator, device: torch.device | str
+) -> Iterator[_Trial]:
     """Tasks of other ways and shots from the same features. A third of them are one-shot."""
     way = int(task.columns.max()) + 1
     for variation in range(_VARIATIONS):
@@ -127,4 +141,6 @@ def _trial(head: Head, task: Embedded, support: Tensor, query: Tensor, device: t
     features = task.features[support].to(device)
     targets = F.one_hot(task.columns[support]).to(features)
     logits = head.logits(head.fit(features, targets), task.features[query].to(device))
-    return _Trial(features, targets, HeldOut.of(head, features, targets), logits.cpu().double(), task.columns[query])
+    return _Trial(
+        features, targets, HeldOut.of(head, features, targets), logits.cpu().double(), task.columns[query]
+    )

@@ -49,7 +49,9 @@ class Calibration:
     regressions: dict[str, dict[str, list[float]]] | None = None
 
     @torch.no_grad()
-    def temperature(self, head: Head, features: Tensor, targets: Tensor, held_out: HeldOut | None = None) -> float:
+    def temperature(
+        self, head: Head, features: Tensor, targets: Tensor, held_out: HeldOut | None = None
+    ) -> float:
         if not self.regressions:
             return math.exp(self.log_temperature)
         held_out = held_out or HeldOut.of(head, features, targets)
@@ -63,7 +65,9 @@ class Calibration:
         return math.exp(self.log_temperature + float(correction))
 
 
-def describe(features: Tensor, targets: Tensor, held_out: HeldOut, log_temperature: float) -> tuple[str, Tensor]:
+def describe(
+    features: Tensor, targets: Tensor, held_out: HeldOut, log_temperature: float
+) -> tuple[str, Tensor]:
     """A task's kind and descriptors [k], from its support features [N, d] and labels [N, way]."""
     shots = targets.sum(0).cpu().double()
     sizes = [shots.log().mean(), shots.reciprocal().mean(), shots.new_tensor(len(shots)).log()]

@@ -22,7 +22,12 @@ def fit_regression(
 
     way = max(values.shape[1] for values in logits)
     counts = torch.tensor([len(true) for true in columns])
-    padded = torch.cat([F.pad(values - values.amax(1, keepdim=True), (0, way - values.shape[1]), value=-1e9) for values in logits])
+    padded = torch.cat(
+        [
+            F.pad(values - values.amax(1, keepdim=True), (0, way - values.shape[1]), value=-1e9)
+            for values in logits
+        ]
+    )
     true, shares = torch.cat(list(columns)), (1 / counts / len(counts)).repeat_interleave(counts)
 
     coefficients = inputs.new_zeros(inputs.shape[1] + 1, requires_grad=True)
@@ -31,7 +36,9 @@ def fit_regression(
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        log_temperatures = (standard @ coefficients[1:] + coefficients[0]).clamp(-5, 5).repeat_interleave(counts)
+        log_temperatures = (
+            (standard @ coefficients[1:] + coefficients[0]).clamp(-5, 5).repeat_interleave(counts)
+        )
         nll = F.cross_entropy(padded / log_temperatures.exp()[:, None], true, reduction="none")
         total = (shares * nll).sum() + _WEIGHT_DECAY * coefficients.square().sum()
         total.backward()

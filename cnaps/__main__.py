@@ -1,0 +1,5 @@
+import sys
+
+from cnaps.commands.main import main
+
+sys.exit(main())

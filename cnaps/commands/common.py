@@ -1,0 +1,67 @@
+"""What several commands do with their settings."""
+
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from cnaps.commands.options import Data, Machine, Sampling
+from cnaps.model import CNAPs
+from cnaps.parts import part_name
+from cnaps.uncertainty.noise import Noise
+from episodes import Dataset, open_datasets
+
+
+def open_data(data: Data, split: str | None, sources: list[str] | None = None) -> list[Dataset]:
+    return open_datasets(
+        data.data if sources is None else sources,
+        split,
+        split_seed=data.split_seed,
+        min_images=data.min_images,
+        skip_corrupt=data.skip_corrupt,
+    )
+
+
+def span(ends: list[int] | None) -> int | list[int] | None:
+    """A flag's one number or two, as `Episodes` takes them."""
+    return ends[0] if ends and len(ends) == 1 else ends
+
+
+def chosen_noise(own: Noise, sampling: Sampling) -> Noise:
+    """The model's method with the flags' changes. Another method starts from its own defaults."""
+    same = sampling.noise.get("method") in (None, part_name(type(own)))
+    kept = own.to_dict() if same else {}
+    if "placement" in sampling.noise:
+        kept.pop("layers", None)
+    return Noise.from_dict(kept | sampling.noise)
+
+
+def check_sampled(sampling: Sampling, samples: int) -> None:
+    if sampling.noise and samples == 1:
+        raise ValueError("the --noise flags take effect only with --samples above 1")
+
+
+def set_up(
+    model: CNAPs, machine: Machine, device: torch.device, sampling: Sampling, image_size: int | None = None
+) -> CNAPs:
+    if image_size is not None:
+        model.image_size = image_size
+    model.chunk_size, model.precision = machine.chunk_size, machine.precision
+    model.noise = chosen_noise(model.noise, sampling)
+    return model.to(device)
+
+
+def check_outputs(paths: Iterable[Path], overwrite: bool) -> None:
+    """Find out before the work, and not after it, that a result has no place to go."""
+    for path in paths:
+        if path.is_dir():
+            raise IsADirectoryError(f"{path} is a folder, and the output is a file")
+        if path.exists() and not overwrite:
+            raise FileExistsError(f"{path} already exists: choose another place, or add --overwrite")
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise OSError(f"can't write in {folder}: {os.strerror(error.errno or 0)}") from None

@@ -1,0 +1,156 @@
+"""`cnaps train`."""
+
+import json
+import logging
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cnaps import ranks
+from cnaps.commands.common import check_outputs, open_data, set_up, span
+from cnaps.commands.options import Data, Machine, Sampling, Train
+from cnaps.config import CONFIG_FILE, Architecture, Recipe
+from cnaps.model import CNAPs
+from cnaps.training.loop import Trainer
+from cnaps.training.run import LOG_FILE, SPLITS_FILE, check_unused
+from episodes import Dataset, Episodes, MissingSplit
+
+logger = logging.getLogger("cnaps")
+
+_TASK_SETTINGS = (
+    "way",
+    "shot",
+    "query",
+    "variable",
+    "max_way",
+    "max_support",
+    "weights",
+    "augment",
+    "valid_tasks",
+)
+
+
+def run(
+    options: Train, data: Data, parts: Architecture, recipe: Recipe, sampling: Sampling, machine: Machine
+) -> None:
+    out, device = Path(options.out).expanduser(), ranks.pick_device(machine.device)
+    with ranks.joined(device):
+        ranks.from_first(lambda: _check_folder(out, options))
+        training, validation = open_data(data, "train"), _validation_data(data, options)
+        model = set_up(_model(options, parts, recipe.seed), machine, device, sampling, options.image_size)
+        shape: dict[str, Any] = {"max_way": options.max_way, "max_support": options.max_support}
+        if not options.variable:
+            shape |= {"way": span(options.way), "shot": span(options.shot), "query": options.query}
+        shape["resize"] = model._preprocessing.resize
+        episodes = Episodes(
+            training,
+            seed=recipe.seed,
+            weights=options.weights,
+            augment=options.augment,
+            image_size=None if recipe.image_sizes else model.image_size,
+            **shape,
+        )
+        valid = _validation_tasks(validation, options, shape, model.image_size)
+        trainer = Trainer(model, episodes, out, recipe, valid, _fixed_settings(options, data, training))
+        notes = {CONFIG_FILE: _config_text(options, data, parts, recipe, sampling, machine)}
+        trainer.run(options.resume, options.overwrite, options.workers, notes | _split_notes(data, training))
+        if ranks.rank() == 0:
+            best = trainer.progress.best_accuracy
+            print(f"The model is in {out}" + ("" if best is None else f" (validation accuracy {best:.1%})"))
+
+
+def _check_folder(out: Path, options: Train) -> None:
+    if not (options.resume or options.overwrite):
+        check_unused(out)
+    if (
+        options.overwrite
+        and options.model
+        and out.resolve() in Path(options.model, "_").expanduser().resolve().parents
+    ):
+        raise ValueError(
+            f"--overwrite would remove {options.model}, which this run starts from: choose another --out"
+        )
+    check_outputs([out / LOG_FILE], overwrite=True)
+
+
+def _model(options: Train, parts: Architecture, seed: int) -> CNAPs:
+    if options.model is None:
+        return CNAPs(**asdict(parts), seed=seed)
+    changed = {field.name for field in fields(parts) if getattr(parts, field.name) != field.default}
+    model = CNAPs.load(options.model, backbone=parts.backbone if "backbone" in changed else None)
+    for name in sorted(changed - {"backbone"}):
+        if getattr(parts, name) != getattr(model._parts, name):
+            raise ValueError(f"--{name} describes a new model, and can't change the one in {options.model}")
+    return model
+
+
+def _validation_data(data: Data, options: Train) -> list[Dataset]:
+    datasets: list[Dataset] = []
+    for source in data.data if options.valid_tasks else ():
+        try:
+            datasets += open_data(data, "valid", [source])
+        except MissingSplit:
+            logger.warning("%s has no validation classes", source)
+    return datasets
+
+
+def _validation_tasks(
+    datasets: list[Dataset], options: Train, shape: dict[str, Any], size: int
+) -> Episodes | None:
+    """Tasks of the training's shape, with fewer ways where a dataset has few validation classes."""
+    for dataset in datasets:
+        if len(dataset.classes) < 2:
+            logger.warning("%s has one validation class, and a task needs two", dataset.name)
+    datasets = [dataset for dataset in datasets if len(dataset.classes) > 1]
+    if not datasets:
+        if options.valid_tasks:
+            logger.warning("there are no validation tasks: the last weights are kept, uncalibrated")
+        return None
+    fewest = min(len(dataset.classes) for dataset in datasets)
+    ends = [5, options.max_way] if options.variable else options.way
+    if fewest < ends[0]:
+        shape = shape | {"way": (fewest, ends[-1])}
+    return Episodes(datasets, image_size=size, length=options.valid_tasks, **shape)
+
+
+def _fixed_settings(options: Train, data: Data, datasets: list[Dataset]) -> dict[str, Any]:
+    """What decides the tasks, and so may not change in a resume. The data may move."""
+    sizes = [f"{len(dataset.classes)} classes and {len(dataset)} images" for dataset in datasets]
+    return {name: getattr(options, name) for name in _TASK_SETTINGS} | {
+        "data": sizes,
+        "split_seed": data.split_seed,
+    }
+
+
+def _config_text(*groups: Any) -> str:
+    values = {name: value for group in groups for name, value in asdict(group).items()}
+    for name in ("out", "resume", "overwrite"):
+        del values[name]
+    # Absolute, so that the run resumes from any folder.
+    for name in ("model", "backbone"):
+        if values[name] and Path(values[name]).expanduser().exists():
+            values[name] = str(Path(values[name]).expanduser().absolute())
+    values["data"] = [str(Path(source).expanduser().absolute()) for source in values["data"]]
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)
+
+
+def _split_notes(data: Data, training: list[Dataset]) -> dict[str, str]:
+    """The classes of each split of the datasets that came without splits."""
+    seeded = {dataset.name for dataset in training if dataset.split_is_seeded}
+    splits: dict[str, dict[str, list[str]]] = {}
+    for split in ("train", "valid", "test") if seeded else ():
+        for source in data.data:
+            for dataset in _quietly(Data(data=[source], split_seed=data.split_seed), split):
+                if dataset.split_is_seeded:
+                    splits.setdefault(dataset.name, {})[split] = dataset.classes
+    record = {"format_version": 1, "split_seed": data.split_seed, "datasets": splits}
+    return {SPLITS_FILE: json.dumps(record, indent=1) + "\n"} if splits else {}
+
+
+def _quietly(data: Data, split: str) -> list[Dataset]:
+    try:
+        return open_data(data, split)
+    except MissingSplit:
+        return []

@@ -1,0 +1,75 @@
+"""Tiny backbones with random weights, and tiny datasets, so that most tests need no download."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if "CNAPS_SHARED" not in os.environ:
+        pytest.skip("CNAPS_SHARED doesn't name the folder of conformance data")
+    return Path(os.environ["CNAPS_SHARED"])
+
+
+@pytest.fixture(scope="session")
+def tiny_resnet(tmp_path_factory):
+    """The folder of a timm ResNet with one narrow block a stage."""
+    import timm
+
+    folder = tmp_path_factory.mktemp("tiny_resnet")
+    arguments = {"layers": [1, 1, 1, 1], "channels": [8, 8, 16, 32], "zero_init_last": False}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        net = timm.create_model("resnet18", **arguments)
+    config = {"architecture": "resnet18", "model_args": arguments, "pretrained_cfg": net.pretrained_cfg}
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(net.state_dict(), folder / "model.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_dinov2(tmp_path_factory):
+    """The folder of a DINOv2 with four narrow blocks. Its image size is 32."""
+    from transformers import Dinov2Config, Dinov2Model
+
+    folder = tmp_path_factory.mktemp("tiny_dinov2")
+    config = Dinov2Config(
+        hidden_size=16, num_hidden_layers=4, num_attention_heads=2, patch_size=4, image_size=32
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        Dinov2Model(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def write_classes():
+    """Writes class folders of 24-pixel images. A class is a coarse pattern, and its images add noise."""
+
+    def write(folder, classes, images, seed=0, noise=60):
+        rng = np.random.default_rng(seed)
+        for name in classes:
+            (folder / name).mkdir(parents=True)
+            pattern = np.kron(rng.uniform(0, 255, (3, 3, 3)), np.ones((8, 8, 1)))
+            for number in range(images):
+                pixels = (pattern + rng.normal(0, noise, pattern.shape)).clip(0, 255).astype(np.uint8)
+                Image.fromarray(pixels).save(folder / name / f"{number}.png")
+        return folder
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def birds(tmp_path_factory, write_classes):
+    """A dataset with 12 classes of 12 images in each of train, valid and test. Don't change it."""
+    folder = tmp_path_factory.mktemp("data") / "birds"
+    for seed, split in enumerate(["train", "valid", "test"]):
+        write_classes(folder / split, [f"{split}_{number}" for number in range(12)], 12, seed)
+    return folder
