@@ -73,7 +73,8 @@ class Classifier:
         chunk_size: int,
     ) -> "Classifier":
         head, features, targets, _ = support
-        values = {name: value.detach() for name, value in head.fit(features, targets).items()}
+        # Laid out as in a file, so that a saved classifier rounds the same way.
+        values = {name: value.detach().contiguous() for name, value in head.fit(features, targets).items()}
         held_out = HeldOut.of(head, features, targets)
         temperature = calibration.temperature(head, features, targets, held_out)
         fitted = (type(head), values, class_directions(features, targets), held_out, temperature)

@@ -18,6 +18,8 @@ class Ensemble:
         self.models = list(models)
         if not self.models:
             raise ValueError("an ensemble needs at least one model")
+        if not all(isinstance(model, CNAPs) for model in self.models):
+            raise ValueError("an ensemble takes CNAPs models: open files with CNAPs.load first")
 
     def adapt(self, images: Images, labels: Labels) -> "EnsembleClassifier":
         images, labels = as_batch(images), as_labels(labels)

@@ -1,7 +1,7 @@
 """Images and labels as users give them, turned into tensors."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Self
@@ -63,10 +63,10 @@ def as_batch(images: Images) -> Tensor | list[Any]:
     if isinstance(images, str | os.PathLike | Image.Image):
         return [images]
     if isinstance(images, np.ndarray) and images.dtype.kind not in "OU":
-        images = torch.from_numpy(images.copy())
+        images = _as_tensor(images)
     if isinstance(images, Tensor):
         return _checked(images[None] if images.ndim == 3 and len(images) == 3 else images)
-    if not isinstance(images, Iterable):
+    if not _is_ordered(images):
         raise ValueError(f"images must be paths, PIL images or a tensor, not {type(images).__name__}")
     return list(images)
 
@@ -85,7 +85,7 @@ def resized(images: Tensor | Sequence[Any], size: int, resize: str) -> Tensor:
 
 def _resized_image(image: Any, size: int, resize: str) -> Tensor:
     if isinstance(image, Tensor | np.ndarray):
-        tensor = _checked(torch.as_tensor(image)[None])[0]
+        tensor = _checked(_as_tensor(image)[None])[0]
         if tensor.is_floating_point():
             return tensor
         image = Image.fromarray(tensor.permute(1, 2, 0).cpu().numpy())
@@ -94,6 +94,21 @@ def _resized_image(image: Any, size: int, resize: str) -> Tensor:
     else:
         raise ValueError(f"an image must be a path, a PIL image or a tensor, not {type(image).__name__}")
     return resize_image(image, size, resize)
+
+
+def _as_tensor(values: Tensor | np.ndarray) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    if values.dtype.kind not in "biuf":
+        raise ValueError(f"images must be uint8, or floats that are already preprocessed, not {values.dtype}")
+    # torch shares an array's memory only if it is writable and runs forwards.
+    shareable = values.flags.writeable and all(stride >= 0 for stride in values.strides)
+    return torch.from_numpy(values if shareable else values.copy())
+
+
+def _is_ordered(values: Any) -> bool:
+    """Whether iterating gives the values in an order that the user chose, which pairs images with labels."""
+    return isinstance(values, Iterable) and not isinstance(values, str | bytes | set | frozenset | Mapping)
 
 
 def _checked(images: Tensor) -> Tensor:
@@ -134,12 +149,14 @@ class Classes:
         labels = [self.names[column] for column in columns.tolist()]
         if self.container == "tensor":
             return torch.tensor(labels, dtype=torch.int64)
-        return np.array(labels) if self.container == "array" else labels
+        return np.array(self.names)[columns.tolist()] if self.container == "array" else labels
 
 
 def as_labels(labels: Labels) -> Tensor | np.ndarray | list[Any]:
     """Labels that can be read more than once."""
-    if isinstance(labels, str) or not isinstance(labels, Iterable):
+    if isinstance(labels, Tensor | np.ndarray) and labels.ndim != 1:
+        raise ValueError(f"labels must have the shape [N], not {list(labels.shape)}")
+    if not _is_ordered(labels):
         raise ValueError(f"labels must be a list, an array or a tensor, not {type(labels).__name__}")
     return labels if isinstance(labels, Tensor | np.ndarray) else list(labels)
 

@@ -95,6 +95,8 @@ class CNAPs(nn.Module):
         self._preprocessing = self.backbone.preprocessing
         if image_size is not None:
             self.image_size = image_size
+        if not isinstance(noise, Noise | None):
+            raise ValueError(f"noise takes a method such as cnaps.uncertainty.Dropout(), not {noise!r}")
         self.noise = noise or Dropout()
         self.chunk_size = 32
         self.precision: Precision = "auto"
@@ -112,6 +114,7 @@ class CNAPs(nn.Module):
         )
         if norm == "task" and not self.blend_weights:
             raise ValueError("norm='task' replaces batch norms, and this backbone has none")
+        self.to(next(self.backbone.parameters()))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, backbone: BackboneSource | None = None) -> "CNAPs":
@@ -155,7 +158,7 @@ class CNAPs(nn.Module):
     def forward(
         self, support: Images, support_labels: Labels, query: Images, samples: int = 1, seed: int = 0
     ) -> Tensor:
-        """Differentiable logits [samples, queries, classes]. The model's noise is on if `samples` is above 1."""
+        """Differentiable logits [samples, queries, classes]. Noise is on if `samples` is above 1."""
         chunks = Chunks(self.chunk_size)
         adapted = self._adapt(support, support_labels, chunks)
         logits, _ = self._query(adapted, self._pixels(query), chunks, samples, seed)
@@ -163,7 +166,8 @@ class CNAPs(nn.Module):
 
     def penalty(self) -> Tensor:
         """The FiLM generator's penalty, to add to a loss."""
-        return self.feature_adaptation_network.penalty()  # type: ignore[operator]
+        own = getattr(self.feature_adaptation_network, "penalty", None)
+        return torch.zeros(()) if own is None else own()
 
     def _pixels(self, images: Images, reused: bool = False, size: int | None = None) -> Pixels:
         preprocessing = replace(self._preprocessing, image_size=size or self.image_size)
@@ -190,15 +194,18 @@ class CNAPs(nn.Module):
                 f"a task needs images of at least two classes, and this has {len(classes.names)}"
             )
 
+        generator = self.feature_adaptation_network
+        if self.set_encoder is None and not isinstance(generator, NullFeatureAdaptationNetwork):
+            raise ValueError("a feature adaptation network needs a set_encoder: build with adaptation='film'")
         z = None if self.set_encoder is None else self._summarise(self.set_encoder, pixels, chunks)
         embedder = Embedder(self.backbone, self.taps(z) if self.taps else (), self._half())
         if self.blend_weights:
             embedder.use_task_norm([blend(len(pixels)) for blend in self.blend_weights])
         next_film = None
-        if self._parts.adaptation == "film-ar":
-            next_film = partial(self.feature_adaptation_network, z)
+        if getattr(generator, "autoregressive", self._parts.adaptation == "film-ar"):
+            next_film = partial(generator, z)
         elif z is not None:
-            for film in self.feature_adaptation_network(z):
+            for film in generator(z):
                 embedder.add_film(film)
         features = embedder.embed_support(pixels, chunks, next_film)
         return Adapted(embedder, features, F.one_hot(classes.columns(labels)).to(features), classes, pixels)
@@ -209,7 +216,7 @@ class CNAPs(nn.Module):
         if isinstance(encoder, BackboneSetEncoder):
             with torch.autocast(next(encoder.parameters()).device.type, torch.bfloat16, enabled=self._half()):
                 return encoder(pixels, self.backbone, chunks)
-        return encoder(pixels[:]).flatten()
+        return encoder(pixels[:1] if isinstance(encoder, ConstantSetEncoder) else pixels[:]).flatten()
 
     def _query(
         self, adapted: Adapted, query: Pixels, chunks: Chunks, samples: int, seed: int

@@ -1,4 +1,4 @@
-"""Heads turn a task's support features into a classifier of features. Importing them registers their names."""
+"""Heads turn a task's support features into a classifier. Importing them registers their names."""
 
 from cnaps.heads.base import Head
 from cnaps.heads.linear import LinearClassifierAdaptationNetwork, WhitenedLinearHead

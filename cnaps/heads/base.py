@@ -20,7 +20,7 @@ class Head(nn.Module):
 
     @staticmethod
     def logits(values: Values, features: Tensor) -> Tensor:
-        """Logits [Q, way] of features [Q, d], from the task's values alone: a saved classifier has no more."""
+        """Logits [Q, way] of features [Q, d], from `values` alone: a saved classifier has no more."""
         return features @ values["weight"].T + values["bias"]
 
     def held_out_logits(self, features: Tensor, targets: Tensor) -> Tensor:

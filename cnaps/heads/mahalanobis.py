@@ -28,18 +28,17 @@ class MahalanobisHead(Head):
         # Classes are padded to the largest with rows of weight zero, so that they are solved as one batch.
         memberships, members = targets.T.topk(int((targets > 0).sum(0).max()))
         row_weights = (class_weight[:, None] * memberships).sqrt().detach()
-        values = {
-            "centre": centre,
-            "centred": centred,
-            "means": means,
-            "members": members,
-            "row_weights": row_weights,
-            "task_weight": task_weight,
-        }
+        values = {"centre": centre, "means": means}
+        if centred.requires_grad:  # only the gradient needs the support set itself
+            values |= {"centred": centred, "members": members}
+            values |= {"row_weights": row_weights, "task_weight": task_weight}
         with torch.no_grad():
-            _, singular, basis = torch.linalg.svd(centred, full_matrices=False)
+            # The SVD raises on NaN, and training must get a NaN loss that it can skip.
+            _, singular, basis = torch.linalg.svd(centred.nan_to_num(0, 0, 0), full_matrices=False)
             inverse_diagonal = 1 / (1 + task_weight[:, None] * singular.square())
             rows = _class_rows(centred @ basis.T, means @ basis.T, members, row_weights)
+            if rows.shape[1] > rows.shape[2]:  # fewer rows give the same covariance
+                rows = torch.linalg.qr(rows, mode="r").R
             scaled = rows * inverse_diagonal[:, None]
             capacitance = scaled @ rows.mT
             capacitance.diagonal(dim1=1, dim2=2).add_(1)
@@ -57,18 +56,18 @@ class MahalanobisHead(Head):
             reduced = inside @ values["reduction"].mT
             scaled = inside * values["inverse_diagonal"][:, None]
             distances = outside.square().sum(1) + (inside * scaled).sum(2) - reduced.square().sum(2)
-        if not (torch.is_grad_enabled() and (centred.requires_grad or values["centred"].requires_grad)):
+        if not centred.requires_grad:
             return -distances.T
 
         # vᵀQ⁻¹v is the maximum of 2aᵀv − aᵀQa, at a = Q⁻¹v. So that expression, with a held fixed, has the
         # same gradient, and nothing is differentiated through the SVD, whose gradient is unstable.
         solved = outside + (scaled - reduced @ values["reduction"]) @ basis
-        rows = _class_rows(values["centred"], values["means"], values["members"], values["row_weights"])
-        surrogate = (
-            2 * (solved * (centred - values["means"][:, None])).sum(2)
-            - values["task_weight"][:, None] * (solved @ values["centred"].T).square().sum(2)
-            - (solved @ rows.mT).square().sum(2)
-        )
+        surrogate = 2 * (solved * (centred - values["means"][:, None])).sum(2)
+        if "centred" in values:
+            rows = _class_rows(values["centred"], values["means"], values["members"], values["row_weights"])
+            along_task = (solved @ values["centred"].T).square().sum(2)
+            along_class = (solved @ rows.mT).square().sum(2)
+            surrogate = surrogate - values["task_weight"][:, None] * along_task - along_class
         return -(distances + (surrogate - surrogate.detach())).T
 
 

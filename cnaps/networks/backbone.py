@@ -27,6 +27,11 @@ class Preprocessing:
     std: Sequence[float] = (0.229, 0.224, 0.225)
     resize: str = "antialias"
 
+    def __post_init__(self) -> None:
+        # JSON gives lists, and a loaded model's preprocessing should equal the one that was saved.
+        for name in ("mean", "std"):
+            object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
+
 
 class Backbone(nn.Module):
     """A frozen network from images [N, 3, H, W] to features [N, width], with FiLM on its norm layers.
@@ -87,7 +92,7 @@ class Backbone(nn.Module):
     def fold_film(self, stage: int, film: Sequence[Film]) -> None:
         """Fold one stage's FiLM into its norms, in place: γ(w·x̂ + b) + β = (γw)·x̂ + (γb + β)."""
         for name, (gamma, beta) in zip(self.film_layers[stage], film, strict=True):
-            norm = self.net.get_submodule(name)
+            norm: Any = self.net.get_submodule(name)
             swap_tensor(norm, "bias", gamma * norm.bias + beta)
             swap_tensor(norm, "weight", gamma * norm.weight)
 
@@ -108,9 +113,9 @@ class Backbone(nn.Module):
 
 
 def norm_names(net: nn.Module, prefix: str = "") -> list[str]:
-    """The batch, layer and group norms in `net` that have a scale and a shift."""
+    """The batch, layer and group norms in `net` that have a scale and a shift for each channel."""
     return [
         name
         for name, module in net.named_modules(prefix=prefix)
-        if isinstance(module, _NORMS) and module.weight is not None and module.bias is not None
+        if isinstance(module, _NORMS) and module.bias is not None and module.bias.ndim == 1
     ]

@@ -36,6 +36,8 @@ class Chunks:
     def __post_init__(self) -> None:
         if self.size < 1 or (self.lite is not None and self.lite < 1):
             raise ValueError("the chunk size and LITE's number of images must be at least 1")
+        if self.lite is not None and self.generator is None:
+            raise ValueError("LITE needs a generator to draw its images")
 
     @property
     def exact(self) -> "Chunks":

@@ -11,7 +11,7 @@ from cnaps.networks.backbone import Backbone, Film
 from cnaps.networks.chunks import Batch, Chunks
 from cnaps.networks.taps import Tap
 from cnaps.networks.tasknorm import TaskNorm
-from cnaps.networks.views import view_of
+from cnaps.networks.views import snapshot_of, view_of
 
 Values = dict[str, Tensor]
 
@@ -28,8 +28,8 @@ class Embedder(nn.Module):
 
     def __init__(self, backbone: Backbone, taps: Sequence[Tap] = (), half: bool = False) -> None:
         super().__init__()
-        self.backbone = view_of(backbone)
-        self._frozen = [backbone]  # in a list, so that it is no submodule
+        self._frozen = [snapshot_of(backbone)]  # in a list, so that it is no submodule
+        self.backbone = view_of(self.frozen)
         self.taps = nn.ModuleList(taps)
         self.half_precision = half
         self.film: list[Sequence[Film]] = []
@@ -43,10 +43,11 @@ class Embedder(nn.Module):
     def add_film(self, film: Sequence[Film]) -> None:
         """Adapt the next stage."""
         self.backbone.fold_film(len(self.film), film)
-        self.film.append(film)
+        # Copies, since a generator may hand out its own parameters.
+        self.film.append([Film(gamma.detach().clone(), beta.detach().clone()) for gamma, beta in film])
 
     def use_task_norm(self, alphas: Sequence[Tensor], moments: Sequence[Sequence[Tensor]] = ()) -> None:
-        """Replace every batch norm, before any FiLM is added. Without `moments`, `embed_support` finds them."""
+        """Replace every batch norm, before FiLM is added. Without `moments`, `embed_support` finds them."""
         net = self.backbone.net
         self._task_norms = batch_norm_names(self.backbone)
         for index, (name, alpha) in enumerate(zip(self._task_norms, alphas, strict=True)):
@@ -97,9 +98,9 @@ class Embedder(nn.Module):
     def _take_moments(self, recorder: "Embedder") -> None:
         self.backbone, self.film = view_of(recorder.backbone), recorder.film
         for name in self._task_norms:
-            norm = self.backbone.net.get_submodule(name)
-            assert isinstance(norm, TaskNorm) and norm.seen is not None
-            norm.mean, norm.variance = norm.seen
+            norm, recording = (each.backbone.net.get_submodule(name) for each in (self, recorder))
+            assert isinstance(norm, TaskNorm) and isinstance(recording, TaskNorm)
+            norm.mean, norm.variance = recording.hand_over()
 
     def _autocast(self, like: Tensor) -> torch.autocast:
         return torch.autocast(like.device.type, torch.bfloat16, enabled=self.half_precision)

@@ -1,4 +1,8 @@
-"""Feature adaptation networks: `z_G` to FiLM values, a list of `Film` for each backbone stage."""
+"""Feature adaptation networks: `z_G` to FiLM values, a list of `Film` for each backbone stage.
+
+A network's `autoregressive` attribute says that it is called stage by stage. One without the attribute is
+called as the model's `adaptation` says.
+"""
 
 from collections.abc import Sequence
 
@@ -15,6 +19,8 @@ RESNET18: Layout = ((64,) * 4, (128,) * 4, (256,) * 4, (512,) * 4)
 class NullFeatureAdaptationNetwork(nn.Module):
     """No FiLM and no penalty."""
 
+    autoregressive = False
+
     def forward(self, z: Tensor) -> list[list[Film]]:
         return []
 
@@ -29,6 +35,8 @@ class FilmAdaptationNetwork(nn.Module):
         layout: The channels of each norm layer, a list for each stage.
         z_width: The width of `z_G`.
     """
+
+    autoregressive = False
 
     def __init__(self, layout: Layout = RESNET18, z_width: int = SUMMARY_WIDTH) -> None:
         super().__init__()
@@ -52,6 +60,8 @@ class FilmArAdaptationNetwork(nn.Module):
         input_widths: The channels that enter each stage.
         z_width: The width of `z_G`.
     """
+
+    autoregressive = True
 
     def __init__(
         self,
@@ -86,6 +96,7 @@ class CompactFilmNetwork(nn.Module):
             the unit of that layer's shift.
     """
 
+    autoregressive = False
     _HIDDEN = 64
     unit: Tensor
 

@@ -1,5 +1,7 @@
 """ResNets, with FiLM on the norms of every residual block."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -30,10 +32,13 @@ class FilmResNet(Backbone):
 
     def stem(self, images: Tensor) -> Tensor:
         activations = images.contiguous(memory_format=torch.channels_last)
-        for name in ("conv1", "bn1", "maxpool"):
-            activations = self.net.get_submodule(name)(activations)
-        # ReLU commutes with the max-pool, and has a quarter of the work after it.
-        return F.relu(activations)
+        names = ("conv1", "bn1", "act1" if hasattr(self.net, "act1") else "relu", "maxpool")
+        conv, norm, activation, pool = map(self.net.get_submodule, names)
+        activations = norm(conv(activations))
+        if isinstance(activation, nn.ReLU) and isinstance(pool, nn.MaxPool2d):
+            # These two commute, and ReLU has a quarter of the work after the pool.
+            return F.relu(pool(activations))
+        return pool(activation(activations))
 
     def stage(self, index: int, activations: Tensor) -> Tensor:
         return self.net.get_submodule(f"layer{index + 1}")(activations)
@@ -47,9 +52,9 @@ class FilmResNet(Backbone):
 
 def original_resnet() -> FilmResNet:
     """The original implementation's ResNet-18, with a 5×5 stem and no max-pool. Its weights are random."""
-    from timm.models.resnet import BasicBlock, ResNet
+    from timm.models.resnet import resnet18
 
-    net = ResNet(BasicBlock, (2, 2, 2, 2), num_classes=0)
+    net: Any = resnet18(num_classes=0)
     net.conv1 = nn.Conv2d(3, 64, kernel_size=5, stride=2, padding=1, bias=False)
     net.maxpool = nn.Identity()
     return FilmResNet(net, ORIGINAL_PREPROCESSING)

@@ -24,6 +24,8 @@ class SetEncoder(nn.Module):
 
     def __init__(self, norm: str = "batch") -> None:
         super().__init__()
+        if norm not in ("batch", "task"):
+            raise ValueError(f"unknown norm {norm!r}: choose from batch, task")
         self.layers = nn.ModuleList(
             _EncoderLayer(channels, norm == "task") for channels in (3, *[SUMMARY_WIDTH] * 4)
         )
@@ -116,7 +118,7 @@ class BackboneSetEncoder(nn.Module):
         images = backbone.shrink(images)
         if backbone.map_widths:
             outputs = [backbone.stem(images)]
-            for stage in range(self._STAGES_READ):
+            for stage in range(min(self._STAGES_READ, backbone.stages)):
                 outputs.append(backbone.stage(stage, outputs[-1]))
             moments = [image_moments(backbone.as_map(output)) for output in outputs]
             groups = [values for own in moments for values in (own.mean, own.variance.sqrt())]

@@ -1,6 +1,6 @@
 """TaskNorm-I: normalising by a learned blend of the support set's and each image's own moments."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ _CACHED_VALUES = 1 << 20
 
 
 class Moments(NamedTuple):
-    """Per-channel mean and sum of squared deviations, [N, C] or [C], over `count` values each."""
+    """Per-channel mean and sum of squared deviations, [N, C] or [C], over `values` values each."""
 
     mean: Tensor
     squares: Tensor
@@ -73,17 +73,25 @@ class TaskNorm(nn.Module):
     variance: Tensor | None
 
     def __init__(
-        self, norm: nn.Module, alpha: Tensor, mean: Tensor | None = None, variance: Tensor | None = None
+        self, norm: Any, alpha: Tensor, mean: Tensor | None = None, variance: Tensor | None = None
     ) -> None:
         super().__init__()
-        self.register_buffer("weight", norm.weight.detach())  # type: ignore[operator]
-        self.register_buffer("bias", norm.bias.detach())  # type: ignore[operator]
+        ones = alpha.new_ones(norm.num_features)
+        self.register_buffer("weight", ones if norm.weight is None else norm.weight.detach())
+        self.register_buffer("bias", 0 * ones if norm.bias is None else norm.bias.detach())
         self.register_buffer("alpha", alpha)
         self.register_buffer("mean", mean)
         self.register_buffer("variance", variance)
         # timm fuses the activation into many of its norm layers.
         self.act = getattr(norm, "act", nn.Identity())
         self.seen: tuple[Tensor, Tensor] | None = None
+
+    def hand_over(self) -> tuple[Tensor, Tensor]:
+        """The support set's mean and variance. A norm that never ran, as in an unused head, gets 0 and 1."""
+        mean, variance = self.seen or (torch.zeros_like(self.bias), torch.ones_like(self.bias))
+        # A graph that recomputes holds this module. Holding the graph in turn would keep both for ever.
+        self.seen = (mean.detach(), variance.detach())
+        return mean, variance
 
     def forward(self, maps: Tensor) -> Tensor:
         """[N, C, H, W] to the same shape."""

@@ -3,6 +3,7 @@
 import copy
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -15,6 +16,18 @@ def view_of(module: Module) -> Module:
         vars(view)[name] = copy.copy(value) if isinstance(value, dict | set) else value
     for name, child in module._modules.items():
         view._modules[name] = None if child is None else view_of(child)
+    return view
+
+
+def snapshot_of(module: Module) -> Module:
+    """A view that stays as it is when the original is moved or cast, or (without gradients) trained."""
+    view = view_of(module)
+    for part in view.modules():
+        for name, parameter in part._parameters.items():
+            if parameter is not None and not (parameter.requires_grad and torch.is_grad_enabled()):
+                # `Module.to` swaps the data inside a parameter, so sharing stops at the data.
+                data = parameter.data.clone() if parameter.requires_grad else parameter.data
+                part._parameters[name] = nn.Parameter(data, requires_grad=False)
     return view
 
 

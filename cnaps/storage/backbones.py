@@ -1,6 +1,8 @@
 """Finding a backbone's pretrained weights, and referring to them from a saved file."""
 
+import copy
 import hashlib
+import inspect
 import json
 import os
 import zlib
@@ -9,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from cnaps.networks.backbone import Backbone, Preprocessing
 from cnaps.networks.dinov2 import FilmDinov2
@@ -22,7 +24,6 @@ BackboneSource = str | os.PathLike[str] | Backbone
 
 _FILES = ("config.json", "model.safetensors")
 _ORIGINAL = "original"
-_NEED_A_NETWORK = (Backbone, FilmResNet, FilmDinov2)
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,7 @@ def original_backbone(state: Tensors, path: Path) -> Backbone:
 def reference(backbone: Backbone) -> tuple[Header, Tensors]:
     """What a file keeps of a backbone: its name, and its weights only if the name doesn't lead to them."""
     origin = backbone.origin or Origin(part_name(type(backbone)))
-    unchanged = origin.sha256 is not None and origin.checksum == _checksum(backbone)
-    return {"name": origin.name, "sha256": origin.sha256}, {} if unchanged else backbone.state_dict()
+    return {"name": origin.name, "sha256": origin.sha256}, {} if _sha256(backbone) else backbone.state_dict()
 
 
 def reopen(header: Header, weights: Tensors, source: BackboneSource | None = None) -> Backbone:
@@ -86,8 +86,13 @@ def reopen(header: Header, weights: Tensors, source: BackboneSource | None = Non
     else:
         backbone = open_backbone(header["name"] if source is None else source)
     if weights:
-        backbone.load_state_dict(weights)
-    elif reference(backbone)[0]["sha256"] != header["sha256"]:
+        backbone = copy.deepcopy(backbone) if backbone is source else backbone  # other models may share it
+        try:
+            backbone.load_state_dict(weights)
+        except RuntimeError as error:
+            reason = " ".join(str(error).split())[:300]
+            raise ValueError(f"this file's weights don't fit the backbone: {reason}") from None
+    elif _sha256(backbone) != header["sha256"]:
         raise ValueError(
             f"the backbone's weights differ from those of {header['name']} that this file was made with "
             f"(SHA-256 {header['sha256'][:12]}...): give a folder that holds those as the backbone"
@@ -96,9 +101,11 @@ def reopen(header: Header, weights: Tensors, source: BackboneSource | None = Non
 
 
 def _build(name: str) -> Backbone:
-    if name in map(part_name, _NEED_A_NETWORK):
-        raise ValueError(f"a {name} wraps a network of yours: build it again and pass it as backbone=")
     build: Any = original_resnet if name == _ORIGINAL else find_part(Backbone, name)
+    try:
+        inspect.signature(build).bind()
+    except TypeError:
+        raise ValueError(f"a {name} takes arguments: build it yourself and pass it as backbone=") from None
     with torch.random.fork_rng(devices=[]):
         backbone = build()
     backbone.origin = Origin(name)
@@ -127,11 +134,11 @@ def _download(name: str) -> Path:
 def _read_folder(folder: Path) -> Backbone:
     try:
         config = json.loads((folder / _FILES[0]).read_bytes())
-        if config.get("model_type") == "dinov2":
+        if isinstance(config, dict) and config.get("model_type") == "dinov2":
             return _dinov2(folder)
-        if "architecture" in config:
+        if isinstance(config, dict) and "architecture" in config:
             return _timm(folder)
-    except (SafetensorError, RuntimeError, json.JSONDecodeError) as error:
+    except (SafetensorError, RuntimeError, ValueError) as error:
         raise ValueError(f"can't read the backbone in {folder}: {str(error)[:300]}") from None
     raise ValueError(f"the backbone in {folder} is neither a timm model nor a DINOv2 model")
 
@@ -140,8 +147,14 @@ def _dinov2(folder: Path) -> Backbone:
     from transformers import Dinov2Model
     from transformers.utils import logging
 
+    had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
-    net, loading = Dinov2Model.from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
+    try:
+        opened: Any = Dinov2Model.from_pretrained(folder, output_loading_info=True, dtype=torch.float32)
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()
+    net, loading = opened
     if loading["missing_keys"]:
         raise RuntimeError(f"its weights lack {min(loading['missing_keys'])}")
     return FilmDinov2(net)
@@ -155,6 +168,7 @@ def _timm(folder: Path) -> Backbone:
         return timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0, **options)
 
     net = create()
+    _check_all_loaded(net.state_dict(), folder / _FILES[1])
     config = net.pretrained_cfg
     mean, std, size = tuple(config["mean"]), tuple(config["std"]), config["input_size"][-1]
     if type(net) is ResNet:
@@ -167,6 +181,23 @@ def _timm(folder: Path) -> Backbone:
     backbone = Backbone(net, width, Preprocessing(size, mean, std))
     backbone.fixed_size = bool(config.get("fixed_input_size")) and not any_size
     return backbone
+
+
+def _check_all_loaded(state: Tensors, path: Path) -> None:
+    """Once timm drops a classifier, it lets any other weight be missing too, and leaves that one random."""
+    with safe_open(path, "pt") as file:
+        stored = set(file.keys())
+        spare = [file.get_tensor(name).flatten().float() for name in stored - state.keys()]
+    for name in sorted(state.keys() - stored):
+        renamed = any(torch.equal(state[name].flatten().float(), tensor) for tensor in spare)
+        if not renamed and not name.endswith("num_batches_tracked"):
+            raise RuntimeError(f"its weights lack {name}")
+
+
+def _sha256(backbone: Backbone) -> str | None:
+    """The digest of the file that the backbone came from, unless its weights were changed since."""
+    origin = backbone.origin
+    return origin.sha256 if origin and origin.sha256 and origin.checksum == _checksum(backbone) else None
 
 
 def _checksum(backbone: Backbone) -> int:

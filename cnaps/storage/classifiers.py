@@ -11,6 +11,7 @@ from cnaps.heads import Head
 from cnaps.inputs import Classes
 from cnaps.networks.backbone import Preprocessing
 from cnaps.networks.embedder import Embedder, runs_in_half
+from cnaps.networks.views import snapshot_of
 from cnaps.parts import find_part, part_name
 from cnaps.storage import backbones, container
 from cnaps.storage.container import under, with_prefix
@@ -51,9 +52,8 @@ def load(
     header, tensors = container.read(path, "classifier")
     moved = {name: value.to(device) for name, value in tensors.items() if not name.startswith("backbone.")}
     with container.damage_blamed_on(path):
-        frozen = backbones.reopen(header["backbone"], under("backbone", tensors), backbone).to(
-            moved["directions"]
-        )
+        opened = backbones.reopen(header["backbone"], under("backbone", tensors), backbone)
+        frozen = snapshot_of(opened).to(moved["directions"])  # the caller's backbone stays where it is
         embedder = Embedder.from_task_values(frozen, under("embedder", moved))
         embedder.half_precision = runs_in_half("auto", frozen)
         classifier = classifier_class(

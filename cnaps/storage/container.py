@@ -54,7 +54,7 @@ def damage_blamed_on(path: Path) -> Iterator[None]:
     """Turns what a missing or misshapen entry causes into an error that names the file."""
     try:
         yield
-    except (KeyError, TypeError, IndexError, RuntimeError) as error:
+    except (KeyError, TypeError, AttributeError, IndexError, RuntimeError) as error:
         raise ValueError(f"{path} is damaged: {type(error).__name__}: {error}") from None
 
 

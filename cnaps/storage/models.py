@@ -44,6 +44,8 @@ def save(model: "CNAPs", path: str | os.PathLike[str]) -> None:
         "calibration": asdict(model._calibration),
     }
     own = {name: value for name, value in model.state_dict().items() if not name.startswith("backbone.")}
+    if weights:
+        own |= _derived(model)
     container.write(Path(path).expanduser(), "model", header, own | with_prefix("backbone", weights))
 
 
@@ -68,8 +70,10 @@ def load_weights(model: "CNAPs", source: str | os.PathLike[str]) -> None:
     path = _model_file(source)
     header, tensors = container.read(path, "model")
     with container.damage_blamed_on(path):
-        backbones.reopen(header["backbone"], under("backbone", tensors), model.backbone)
+        opened = backbones.reopen(header["backbone"], under("backbone", tensors), model.backbone)
         _fill(model, header, tensors, path)
+        if opened is not model.backbone:
+            model.backbone = opened
 
 
 def _model_file(source: str | os.PathLike[str]) -> Path:
@@ -85,17 +89,26 @@ def _model_file(source: str | os.PathLike[str]) -> Path:
     return path / MODEL_FILE if path.is_dir() else path
 
 
+def _derived(model: "CNAPs") -> Tensors:
+    """Buffers outside the state dict. They came from the backbone, which may have been changed since."""
+    state = model.state_dict()
+    buffers = {name: value for name, value in model.named_buffers() if name not in state}
+    return with_prefix("derived", {k: v for k, v in buffers.items() if not k.startswith("backbone.")})
+
+
 def _fill(model: "CNAPs", header: Header, tensors: Tensors, path: Path) -> None:
     wanted, found = (
-        {name: value.shape for name, value in state.items() if not name.startswith("backbone.")}
+        {name: value.shape for name, value in state.items() if not name.startswith(("backbone.", "derived."))}
         for state in (model.state_dict(), tensors)
     )
     if misfits := wanted.items() ^ found.items():
         raise ValueError(
-            f"{path} doesn't fit the model's parts, at {min(misfits)[0]}. If it was saved with a part of your "
-            "own swapped in, build that model again and call its load_weights"
+            f"{path} doesn't fit the model's parts, at {min(misfits)[0]}. If it was saved with a part "
+            "of your own swapped in, build that model again and call its load_weights"
         )
     model.load_state_dict({name: tensors[name] for name in wanted}, strict=False)
+    for name, value in under("derived", tensors).items():
+        model.get_buffer(name).copy_(value)
     model._preprocessing = Preprocessing(**header["preprocessing"])
     model.noise = Noise.from_dict(header["noise"])
     model._calibration = Calibration(**header["calibration"])

@@ -34,9 +34,11 @@ def read_state(path: Path) -> Tensors:
         raise ValueError(f"{path} is truncated, or holds more than weights and so isn't opened") from None
     if isinstance(state, dict):
         state = state.get("model_state_dict", state.get("state_dict", state))
-    if isinstance(state, dict) and "conv1.weight" in state:
+    entries = state.items() if isinstance(state, dict) else ()
+    state = {key: value for key, value in entries if isinstance(key, str) and isinstance(value, torch.Tensor)}
+    if "conv1.weight" in state:
         state = {f"feature_extractor.{key}": value for key, value in state.items()}
-    stem = state.get("feature_extractor.conv1.weight") if isinstance(state, dict) else None
+    stem = state.get("feature_extractor.conv1.weight")
     if getattr(stem, "shape", None) != (64, 3, 5, 5):
         raise ValueError(f"{path} is not a checkpoint of the original CNAPs, whose ResNet has a 5x5 stem")
     return state
@@ -63,7 +65,9 @@ def load_backbone(backbone: Backbone, state: Tensors, path: Path) -> None:
 
 def load_adaptation(model: nn.Module, backbone: Backbone, state: Tensors, path: Path) -> None:
     """Fill everything of a `CNAPs` but its backbone."""
-    wanted = {key: value for key, value in model.state_dict().items() if not key.startswith("backbone.")}
+    # The original has no ridge head, so the one that a lone backbone gets stays untrained.
+    skipped = ("backbone.", "head.ridge.")
+    wanted = {key: value for key, value in model.state_dict().items() if not key.startswith(skipped)}
     found = {_our_name(key): value for key, value in state.items()}
     if variant(state)["adaptation"] == "film":  # its one shared layer has the name of the local network
         found = {key.replace(".local.", ".shared."): value for key, value in found.items()}

@@ -1,0 +1,125 @@
+"""A backbone has all of its pretrained weights, or it is an error."""
+
+import json
+import shutil
+
+import huggingface_hub
+import pytest
+import timm
+import torch
+from safetensors.torch import load_file, save_file
+
+from cnaps import Classifier, CNAPs
+from cnaps.storage.backbones import open_backbone
+from tests.networks.helpers import LABELS, close, differ, images, shaken
+
+VIT = {"embed_dim": 12, "depth": 2, "num_heads": 2, "patch_size": 8, "img_size": 32}
+TIMM = {
+    "resnet50": {"layers": [1] * 4, "channels": [4, 4, 8, 8], "zero_init_last": False},
+    "mobilenetv3_small_050": {},
+    "convnext_atto": {"depths": [1] * 4, "dims": [8] * 4, "ls_init_value": 1.0},
+    "vit_tiny_patch16_224": VIT,
+    "deit_tiny_distilled_patch16_224": VIT,
+}
+
+
+def timm_folder(folder, name):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        net = timm.create_model(name, num_classes=3, **TIMM[name])
+    pretrained = net.pretrained_cfg | {"input_size": [3, 32, 32], "num_classes": 3}
+    config = {"architecture": name, "model_args": TIMM[name], "num_classes": 3, "pretrained_cfg": pretrained}
+    (folder / "config.json").write_text(json.dumps(config))
+    net(images(8, side=32).float())  # sets the running statistics
+    save_file(net.state_dict(), folder / "model.safetensors")
+    return net.eval().double()
+
+
+@pytest.mark.parametrize("name", TIMM)
+def test_other_timm_backbones(tmp_path, name):
+    net, support = timm_folder(tmp_path, name), images(6, side=32)
+    model = shaken(CNAPs(tmp_path, norm="task" if name.startswith("mobile") else "batch").double())
+    close(model.backbone(support), net.forward_head(net.forward_features(support), pre_logits=True))
+    model(support, LABELS, support).logsumexp(2).sum().backward()
+    assert model.feature_adaptation_network.offset.grad.any()
+    classifier = model.adapt(support, LABELS)
+    sampled = classifier.predict(support, samples=2).log_probs
+    assert differ(sampled, classifier.predict(support).log_probs)
+    classifier.save(tmp_path / "classifier")
+    close(Classifier.load(tmp_path / "classifier").predict(support, samples=2).log_probs, sampled)
+
+    if name.startswith("deit"):
+        with pytest.raises(ValueError, match="32 only"):
+            model.image_size = 44
+    else:
+        model.image_size = 44
+        assert model.adapt(support.byte(), LABELS).predict(support.byte()).probs.isfinite().all()
+
+
+@pytest.mark.parametrize("parts", [{"adaptation": "film-ar"}, {"generator": "original"}])
+def test_the_original_generators_fit_bottleneck_blocks(tmp_path, parts):
+    timm_folder(tmp_path, "resnet50")
+    model = CNAPs(tmp_path, **parts)
+    assert model(images(6), LABELS, images(2)).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("folder", "key"),
+    [
+        ("tiny_resnet", "layer2.0.conv1.weight"),
+        ("tiny_resnet", "bn1.running_var"),
+        ("tiny_dinov2", "layernorm.bias"),
+    ],
+)
+@pytest.mark.parametrize("fault", ["missing", "misshapen", "truncated"])
+def test_incomplete_weights_are_never_filled_at_random(request, tmp_path, folder, key, fault):
+    path = shutil.copytree(request.getfixturevalue(folder), tmp_path / "copy") / "model.safetensors"
+    weights = {name: value.clone() for name, value in load_file(path).items() if name != key}
+    if fault == "truncated":
+        path.write_bytes(path.read_bytes()[:-100])
+    else:
+        save_file(weights | ({key: torch.ones(3)} if fault == "misshapen" else {}), path)
+    with pytest.raises(ValueError, match="can't read the backbone"):
+        open_backbone(path.parent)
+
+
+@pytest.mark.parametrize("config", [b"{", b"3", b"\xff\x00\xfe", b"{}", b'{"architecture": "nothing"}'])
+def test_a_bad_config(tiny_resnet, tmp_path, config):
+    folder = shutil.copytree(tiny_resnet, tmp_path / "copy")
+    (folder / "config.json").write_bytes(config)
+    with pytest.raises(ValueError, match="the backbone in"):
+        open_backbone(folder)
+
+
+def test_hub_names(tiny_resnet, monkeypatch):
+    def download(repository, file):
+        if repository != "timm/tiny":
+            raise ConnectionError("no route")
+        return str(tiny_resnet / file)
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    state = torch.get_rng_state()
+    assert open_backbone("tiny").origin.sha256 == open_backbone(tiny_resnet).origin.sha256
+    assert torch.equal(torch.get_rng_state(), state)
+    with pytest.raises(OSError, match=r"can't get the pretrained weights .*resnet18.*no route"):
+        CNAPs()
+
+
+def test_other_bad_sources(tmp_path):
+    with pytest.raises(FileNotFoundError, match="lacks config.json and model.safetensors"):
+        open_backbone(tmp_path)
+    with pytest.raises(FileNotFoundError, match="doesn't exist"):
+        open_backbone(tmp_path / "absent")
+    with pytest.raises(ValueError, match="cnaps.Backbone, not a Linear"):
+        open_backbone(torch.nn.Linear(1, 1))
+    with pytest.raises(ValueError, match="takes arguments"):
+        open_backbone("FilmResNet")
+
+
+def test_opening_dinov2_leaves_progress_bars_on(tiny_dinov2):
+    from transformers.utils import logging
+
+    logging.enable_progress_bar()
+    open_backbone(tiny_dinov2)
+    assert logging.is_progress_bar_enabled()
