@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+
+from cnaps.training import Recipe
+from cnaps.training.domains import new_domain
+from cnaps.training.loss import task_loss
+from cnaps.training.optimiser import Optimiser
+from cnaps.training.resplit import resplit
+
+
+def test_the_loss_of_several_samples_is_that_of_their_mean_probabilities(new_model, tasks, monkeypatch):
+    task, logits = tasks()[0], torch.randn(3, 8, 4, generator=torch.Generator().manual_seed(0))
+    model = new_model()
+    monkeypatch.setattr(model, "_query", lambda *_: (logits, None))
+    loss, _ = task_loss(model, task, 0, Recipe(samples=3, loss="sum"))
+    expected = -logits.softmax(2).mean(0)[range(8), task.query_labels].log().sum()
+    torch.testing.assert_close(loss, expected)
+
+
+def test_the_plain_loss_is_the_cross_entropy_of_the_model(new_model, tasks):
+    task, model = tasks()[0], new_model()
+    expected = F.cross_entropy(model(task.support, task.support_labels, task.query)[0], task.query_labels)
+    torch.testing.assert_close(task_loss(model, task, 0, Recipe(resplits=0))[0], expected)
+
+
+def test_accumulated_steps_equal_plain_adam_on_the_summed_loss():
+    ours, plain = (torch.nn.Linear(3, 1).double() for _ in range(2))
+    plain.load_state_dict(ours.state_dict())
+    optimiser = Optimiser(ours, Recipe(tasks_per_step=2, learning_rate=0.1, schedule="constant", clip=0.5), 5)
+    adam = torch.optim.Adam(plain.parameters(), lr=0.1)
+    for step, inputs in enumerate(torch.randn(5, 2, 3, dtype=torch.float64)):
+        for task in inputs:
+            optimiser.add(ours(task).square().sum())
+        optimiser.step(step)
+        adam.zero_grad()
+        plain(inputs).square().sum().backward()
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5)
+        adam.step()
+    torch.testing.assert_close(ours.state_dict(), plain.state_dict())
+
+
+def test_one_cycle_rises_for_a_tenth_and_then_falls():
+    factors = np.array([Optimiser(torch.nn.Linear(1, 1), Recipe(), 100).rate_factor(i) for i in range(100)])
+    assert factors.argmax() == 10 and 0 < factors[-1] < 1e-3 and factors.max() == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_resplit_shares_out_every_image_and_keeps_every_class(seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(1, 7, 5)
+    columns = torch.from_numpy(rng.permutation(np.repeat(np.arange(5), sizes)))
+    support, query = resplit(columns, rng)
+    assert sorted(torch.cat([support, query]).tolist()) == list(range(len(columns)))
+    assert set(columns[support].tolist()) == set(range(5))
+    assert set(columns[query].tolist()) == set(np.flatnonzero(sizes > 1).tolist())
+
+
+def test_a_new_domain_is_seeded_and_keeps_the_form_of_the_images(tasks):
+    images = tasks()[0].support
+    looks = [new_domain(images, np.random.default_rng(seed)) for seed in range(12)]
+    assert all(look.shape == images.shape and look.dtype == torch.uint8 for look in looks)
+    assert len({look.numpy().tobytes() for look in looks}) > 8
+    assert torch.equal(looks[3], new_domain(images, np.random.default_rng(3)))
+
+
+@pytest.mark.parametrize("bad", [{"steps": -1}, {"learning_rate": float("nan")}, {"memory": "less"}, {"new_domains": 2}])
+def test_a_bad_recipe_is_refused_by_name(bad):
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        Recipe(**bad)
