@@ -9,8 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 # Letters that look like another one here, such as Greek and Cyrillic capital A, are left out.
 _CHARACTERS = (
-    "ABCDEFGHJKLMNPQRSTUVWXYZabdefghijkmnqrty23456789&?@#%$§¶£¥ßæðþ"
-    "ΓΔΘΛΞΠΣΦΨΩαβγδεζηθλμξπρστφψωБДЖИЛЦЧШЪЭЮЯ"
+    "ABCDEFGHJKLMNPQRSTUVWXYZabdefghijkmnqrty23456789&?@#%$§¶£¥ßæðþΓΔΘΛΞΠΣΦΨΩαβγδεζηθλμξπρστφψωБДЖИЛЦЧШЪЭЮЯ"
 )
 _SHARES = {"train": 0.6, "valid": 0.15, "test": 0.25}
 _IMAGES, _SIDE = 20, 64

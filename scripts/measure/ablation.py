@@ -66,7 +66,10 @@ def main() -> None:
     default, seen, unseen = next(iter(results.values())), slice(len(SEEN)), slice(len(SEEN), None)
     print_table(
         ["variant", "seen", "against the default", "unseen", "against the default"],
-        ([name, *cells(own[seen], default[seen]), *cells(own[unseen], default[unseen])] for name, own in results.items()),
+        (
+            [name, *cells(own[seen], default[seen]), *cells(own[unseen], default[unseen])]
+            for name, own in results.items()
+        ),
     )
 
 

@@ -42,7 +42,9 @@ def ours(model: CNAPs, calibration: Calibration | None = None, transductive: boo
 
     def score(support: Tensor, columns: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
         model._calibration = calibration or own
-        classifier = model._classifier(embedder, support, F.one_hot(columns).float(), Classes.of(columns), None)
+        classifier = model._classifier(
+            embedder, support, F.one_hot(columns).float(), Classes.of(columns), None
+        )
         model._calibration = own
         prediction = classifier._predict_features(query, transductive)
         return prediction.log_probs, prediction._members(0.9)
@@ -93,14 +95,24 @@ class Tables:
         pairs = [rows_of(self.results(name, protocol, tasks), own) for name in baselines]
         (easyfsl,) = rows_of(self.results(baselines[0], protocol, tasks, protonet))
         print(f"{model}, {protocol}, {tasks} tasks a dataset: accuracy (ECE)\n")
-        header = ["dataset", "easyfsl", *baselines, model, *(f"over {name}" for name in baselines), "coverage"]
+        header = [
+            "dataset",
+            "easyfsl",
+            *baselines,
+            model,
+            *(f"over {name}" for name in baselines),
+            "coverage",
+        ]
         shown = [easyfsl, *(frozen for frozen, _ in pairs), pairs[0][1]]
         print_table(
             header,
             (
                 [
                     label,
-                    *(f"{percent(rows, names, 'accuracy')} ({percent(rows, names, 'ece')})" for rows in shown),
+                    *(
+                        f"{percent(rows, names, 'accuracy')} ({percent(rows, names, 'ece')})"
+                        for rows in shown
+                    ),
                     *(gain(rows, names) for _, rows in pairs),
                     percent(shown[-1], names, "set_coverage"),
                 ]
@@ -114,7 +126,9 @@ class Tables:
             if tasks := self.tasks(protocol, model):
                 own = model_named(model)._calibration
                 kinds = (Calibration(), replace(own, regressions=None), own)
-                each = [self.results(model, protocol, tasks, ours(model_named(model), kind)) for kind in kinds]
+                each = [
+                    self.results(model, protocol, tasks, ours(model_named(model), kind)) for kind in kinds
+                ]
                 cells = [f"{percent(r, SEEN, 'ece')} / {percent(r, UNSEEN, 'ece')}" for r in rows_of(*each)]
                 lines.append([model, protocol, str(tasks), *cells])
         print("ECE, seen / unseen\n")

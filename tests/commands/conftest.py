@@ -6,7 +6,9 @@ from cnaps.commands.main import main
 @pytest.fixture(scope="session")
 def train_flags(birds, tiny_resnet):
     shape = ["--image_size", 24, "--way", 3, 4, "--shot", 2, "--resplits", 1, "--calibration", "global"]
-    return list(map(str, ["--data", birds, "--backbone", tiny_resnet, *shape, "--valid_tasks", 3, "--workers", 0]))
+    return list(
+        map(str, ["--data", birds, "--backbone", tiny_resnet, *shape, "--valid_tasks", 3, "--workers", 0])
+    )
 
 
 @pytest.fixture(scope="session")

@@ -27,24 +27,42 @@ def test_the_table_holds_what_the_model_answers(evaluate, trained_run, birds, tm
         prediction = model.adapt(task.support, task.support_labels).predict(task.query)
         assert (row["dataset"], row["way"], row["shots"]) == ("birds", "4", "3")
         assert float(row["accuracy"]) == (prediction.labels == task.query_labels).double().mean()
-        assert float(row["nll"]) == pytest.approx(-prediction.log_probs[range(8), task.query_labels].mean(), 1e-4)
+        assert float(row["nll"]) == pytest.approx(
+            -prediction.log_probs[range(8), task.query_labels].mean(), 1e-4
+        )
     assert "data:image" in (tmp_path / "out" / "report.html").read_text()
 
 
 def test_models_are_compared_on_the_same_tasks(evaluate, trained_run, tmp_path):
     other = trained_run / "model.safetensors"
-    rows = evaluate("--model", trained_run, other, "--ensemble", "--frozen", "ridge", "mahalanobis", "--outsiders", 3)
+    rows = evaluate(
+        "--model", trained_run, other, "--ensemble", "--frozen", "ridge", "mahalanobis", "--outsiders", 3
+    )
     summary = json.loads((tmp_path / "out" / "summary.json").read_text())
-    assert list(summary["models"]) == ["frozen ridge", "frozen mahalanobis", str(trained_run), str(other), "ensemble"]
+    assert list(summary["models"]) == [
+        "frozen ridge",
+        "frozen mahalanobis",
+        str(trained_run),
+        str(other),
+        "ensemble",
+    ]
     assert 0 <= summary["models"]["ensemble"]["mean"]["novelty_auroc"] <= 1
     nll = {name: [float(row["nll"]) for row in rows if row["model"] == name] for name in summary["models"]}
     assert nll["ensemble"] == pytest.approx(nll[str(other)], 1e-4)
-    assert [float(row["nll"]) for row in evaluate("--model", other, out="alone")] == pytest.approx(nll[str(other)], 1e-4)
+    assert [float(row["nll"]) for row in evaluate("--model", other, out="alone")] == pytest.approx(
+        nll[str(other)], 1e-4
+    )
 
 
 def test_each_way_of_predicting_takes_effect(evaluate, trained_run):
     sampled = ["--samples", 3]
-    ways = [[], ["--transductive"], sampled, [*sampled, "--readapt"], [*sampled, "--noise.method", "DropConnect"]]
+    ways = [
+        [],
+        ["--transductive"],
+        sampled,
+        [*sampled, "--readapt"],
+        [*sampled, "--noise.method", "DropConnect"],
+    ]
     figures = [evaluate("--model", trained_run, "--overwrite", *flags)[0]["nll"] for flags in ways]
     assert len(set(figures)) == len(ways)
     silent = evaluate("--model", trained_run, "--overwrite", *sampled, "--noise.rate", 0)[0]["nll"]
@@ -83,6 +101,8 @@ def test_the_demo_trains_and_reports(command, tiny_resnet, tmp_path):
     flags = ["demo", "--out", tmp_path, "--backbone", tiny_resnet, "--steps", 2, "--tasks", 2]
     printed = command(*flags)
     assert "frozen ridge" in printed and str(tmp_path / "report.html") in printed
-    train, test = ({path.name for path in (tmp_path / "characters" / split).iterdir()} for split in ("train", "test"))
+    train, test = (
+        {path.name for path in (tmp_path / "characters" / split).iterdir()} for split in ("train", "test")
+    )
     assert len(test) >= 20 and not train & test
     command(*flags, fails="--overwrite")

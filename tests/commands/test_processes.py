@@ -13,13 +13,30 @@ import torch
 from cnaps.commands.main import main
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
 STEPS = 60
 
 
 @pytest.fixture(scope="module")
 def flags(train_flags):
-    return [*train_flags, "--steps", str(STEPS), "--tasks_per_step", "2", "--checkpoint_every", "4", "--validate_every", "10"]
+    return [
+        *train_flags,
+        "--steps",
+        str(STEPS),
+        "--tasks_per_step",
+        "2",
+        "--checkpoint_every",
+        "4",
+        "--validate_every",
+        "10",
+    ]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -24,7 +24,9 @@ def test_a_run_is_never_replaced_or_changed_unasked(command, train_flags, traine
     files = {path: path.read_bytes() for path in run.iterdir()}
     command("train", *train_flags, "--out", run, fails="already holds a run")
     command("train", "--out", run, "--resume", "--shot", 3, fails="started with shot = [2], not [3]")
-    command("train", *train_flags, "--out", run, "--overwrite", "--model", run, fails="which this run starts from")
+    command(
+        "train", *train_flags, "--out", run, "--overwrite", "--model", run, fails="which this run starts from"
+    )
     command("train", *train_flags, "--out", run, "--overwrite", "--way", 99, fails="99")
     command("train", "--out", run, "--resume")
     assert files == {path: path.read_bytes() for path in run.iterdir()}
@@ -36,7 +38,17 @@ def test_training_starts_from_a_model_and_saves_its_noise(command, train_flags, 
     again = CNAPs.load(tmp_path / "again")
     torch.testing.assert_close(again.state_dict(), CNAPs.load(trained_run).state_dict(), rtol=0, atol=0)
     assert again.noise == DropBlock(rate=0.2, block_size=2)
-    command("train", *train_flags, "--model", trained_run, "--head", "ridge", "--out", tmp_path / "b", fails="--head")
+    command(
+        "train",
+        *train_flags,
+        "--model",
+        trained_run,
+        "--head",
+        "ridge",
+        "--out",
+        tmp_path / "b",
+        fails="--head",
+    )
 
 
 def test_a_mixture_of_kinds_trains_and_evaluates_and_its_split_is_recorded(
@@ -47,19 +59,36 @@ def test_a_mixture_of_kinds_trains_and_evaluates_and_its_split_is_recorded(
     (tmp_path / "table.csv").write_text("\r\n".join(["Path;Label", *rows]), encoding="utf-8-sig")
     command("pack", birds, tmp_path / "packed.h5", "--image_size", 24)
     data = ["--data", loose, tmp_path / "table.csv", tmp_path / "packed.h5"]
-    command("train", *train_flags, *data, "--weights", 1, 2, 1, "--augment", "--steps", 4, "--out", tmp_path / "run")
+    command(
+        "train",
+        *train_flags,
+        *data,
+        "--weights",
+        1,
+        2,
+        1,
+        "--augment",
+        "--steps",
+        4,
+        "--out",
+        tmp_path / "run",
+    )
 
     splits = json.loads((tmp_path / "run" / "splits.json").read_text())["datasets"]
     assert splits.keys() == {"loose", "table"}
     assert sorted(sum(splits["loose"].values(), [])) == sorted(path.name for path in loose.iterdir())
-    table = command("evaluate", "--model", tmp_path / "run", *data, "--tasks", 2, "--out", tmp_path / "report")
+    table = command(
+        "evaluate", "--model", tmp_path / "run", *data, "--tasks", 2, "--out", tmp_path / "report"
+    )
     assert all(name in table for name in ("loose", "table", "birds"))
 
 
 def test_records_train_and_evaluate_on_the_variable_protocol(command, train_flags, shared, tmp_path):
     data = ["--data", shared / "conformance" / "records" / "vgg_flower"]
     command("train", *train_flags, *data, "--variable", "--steps", 2, "--out", tmp_path / "run")
-    table = command("evaluate", "--model", tmp_path / "run", *data, "--tasks", 2, "--out", tmp_path / "report")
+    table = command(
+        "evaluate", "--model", tmp_path / "run", *data, "--tasks", 2, "--out", tmp_path / "report"
+    )
     assert "vgg_flower" in table
 
 
@@ -104,5 +133,13 @@ def test_bad_settings_get_a_message_and_leave_no_run(command, train_flags, tmp_p
 def test_a_config_file_runs_no_code(command, train_flags, tmp_path):
     (tmp_path / "evil.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     (tmp_path / "config.yaml").write_text(f"plugins: [{tmp_path / 'evil.py'}]")
-    command("train", "--config", tmp_path / "config.yaml", *train_flags, "--out", tmp_path / "run", fails="never runs")
+    command(
+        "train",
+        "--config",
+        tmp_path / "config.yaml",
+        *train_flags,
+        "--out",
+        tmp_path / "run",
+        fails="never runs",
+    )
     assert not (tmp_path / "ran").exists()

@@ -42,7 +42,9 @@ def test_a_mixture_gets_a_row_for_each_dataset(tiny_resnet, birds, tmp_path):
     arrays = open_dataset((np.random.default_rng(0).random((40, 8, 8)), np.arange(40) % 5))
     mixture = Episodes([open_dataset(birds, "test"), arrays], 3, 4, 2, length=8)
     summary = evaluate(CNAPs(tiny_resnet, image_size=24), mixture, tmp_path)
-    assert len(summary["models"]["model"]["datasets"]) == 2 and summary["models"]["model"]["mean"]["tasks"] == 8
+    assert (
+        len(summary["models"]["model"]["datasets"]) == 2 and summary["models"]["model"]["mean"]["tasks"] == 8
+    )
     assert (tmp_path / "report.html").exists()
 
 

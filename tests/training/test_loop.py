@@ -39,7 +39,9 @@ def test_the_source_of_the_tasks_and_the_workers_change_nothing(new_model, tasks
     assert torch.equal(state, torch.get_rng_state())
     assert not torch.equal(weights(plain), weights(new_model()))
     assert torch.equal(weights(plain), weights(train(new_model(), tuples, tmp_path / "tuples", SHORT)))
-    assert torch.equal(weights(plain), weights(train(new_model(), tasks(), tmp_path / "two", SHORT, workers=2)))
+    assert torch.equal(
+        weights(plain), weights(train(new_model(), tasks(), tmp_path / "two", SHORT, workers=2))
+    )
 
 
 @pytest.mark.parametrize("changes", [{"memory": "recompute"}, {"memory": "lite", "lite_images": 8}])
@@ -58,7 +60,9 @@ def test_the_best_model_is_kept_and_not_the_last(new_model, tasks, tmp_path, mon
         return next(scores), 1.0
 
     monkeypatch.setattr(loop, "validate", validate)
-    model = train(new_model(), tasks(), tmp_path, replace(SHORT, validate_every=1), valid=tasks("valid", length=2))
+    model = train(
+        new_model(), tasks(), tmp_path, replace(SHORT, validate_every=1), valid=tasks("valid", length=2)
+    )
     assert torch.equal(weights(model), seen[1]) and not torch.equal(seen[1], seen[3])
     assert torch.equal(weights(CNAPs.load(tmp_path)), seen[1])
     assert [entry["step"] for entry in log_of(tmp_path) if "valid_accuracy" in entry] == [1, 2, 3, 4]
@@ -78,7 +82,9 @@ def test_a_crashed_run_resumes_to_the_same_model(new_model, tasks, tmp_path, fai
         resumed = train(new_model(seed=7), tasks(), tmp_path / "broken", recipe, valid=valid, resume=True)
         assert torch.equal(weights(resumed), weights(whole))
         assert resumed._calibration == whole._calibration
-    assert [e.get("loss") for e in log_of(tmp_path / "broken")] == [e.get("loss") for e in log_of(tmp_path / "whole")]
+    assert [e.get("loss") for e in log_of(tmp_path / "broken")] == [
+        e.get("loss") for e in log_of(tmp_path / "whole")
+    ]
 
 
 @pytest.mark.parametrize("spoil", [lambda loss: loss * torch.nan, lambda loss: loss + (loss - loss).sqrt()])

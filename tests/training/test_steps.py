@@ -65,7 +65,9 @@ def test_a_new_domain_is_seeded_and_keeps_the_form_of_the_images(tasks):
     assert torch.equal(looks[3], new_domain(images, np.random.default_rng(3)))
 
 
-@pytest.mark.parametrize("bad", [{"steps": -1}, {"learning_rate": float("nan")}, {"memory": "less"}, {"new_domains": 2}])
+@pytest.mark.parametrize(
+    "bad", [{"steps": -1}, {"learning_rate": float("nan")}, {"memory": "less"}, {"new_domains": 2}]
+)
 def test_a_bad_recipe_is_refused_by_name(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         Recipe(**bad)

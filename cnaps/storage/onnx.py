@@ -1,0 +1,130 @@
+"""A classifier as one plain ONNX file."""
+
+import copy
+import json
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from cnaps.networks import tasknorm
+from cnaps.uncertainty.novelty import novelty
+from episodes.files import atomic_path
+
+if TYPE_CHECKING:
+    from cnaps.classifier import Classifier
+
+FORMAT_VERSION = 1
+
+_OPSET = 18
+_MAX_BYTES = 2**31
+_RESIZES = {
+    "antialias": "bilinear, antialiased",
+    "meta-dataset": "bilinear, corners aligned, not antialiased",
+}
+
+
+class _Deployed(nn.Module):
+    """uint8 RGB images [N, 3, S, S] to calibrated probabilities [N, way] and novelty [N]."""
+
+    def __init__(self, classifier: "Classifier") -> None:
+        super().__init__()
+        # A copy in float32 on the CPU, whatever the classifier runs in.
+        self.embedder = copy.deepcopy(classifier._embedder).to("cpu", torch.float32)
+        self.embedder.half_precision = False
+        self.logits, self.temperature = classifier._head.logits, classifier._temperature
+        self.values = {name: _plain(value) for name, value in classifier._values.items()}
+        self.directions = _plain(classifier._directions)
+        self.mean = torch.tensor(classifier._preprocessing.mean)[:, None, None]
+        self.std = torch.tensor(classifier._preprocessing.std)[:, None, None]
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.embedder((images.float() / 255 - self.mean) / self.std)
+        probs = (self.logits(self.values, features) / self.temperature).softmax(1)
+        return probs, novelty(self.directions, features)
+
+
+def check_installed() -> None:
+    if not (find_spec("onnx") and find_spec("onnxscript")):
+        raise ModuleNotFoundError(
+            'ONNX export needs the onnx extra: run `pip install ".[onnx]"` in the cnaps checkout, '
+            "or `pip install onnx onnxruntime onnxscript`"
+        )
+
+
+def export(classifier: "Classifier", path: str | os.PathLike[str]) -> None:
+    """Write the graph from `images` to `probs` and `novelty`, its weights and its metadata, all or nothing."""
+    check_installed()
+    target = Path(path).expanduser()
+    if target.is_dir():
+        raise ValueError(f"{target} is a folder: give a file name, such as {target / 'classifier.onnx'}")
+    if 4 * sum(value.numel() for value in classifier._embedder.state_dict().values()) >= _MAX_BYTES:
+        raise ValueError("one ONNX file holds at most 2 GB, and this backbone is larger")
+    preprocessing = classifier._preprocessing
+    model = _graph(_Deployed(classifier).eval(), preprocessing.image_size)
+    metadata = {
+        "format_version": FORMAT_VERSION,
+        "classes": classifier.classes,
+        "preprocessing": {
+            "image_size": preprocessing.image_size,
+            "resize": _RESIZES[preprocessing.resize],
+            "input": "uint8 RGB [batch, 3, image_size, image_size]",
+        },
+    }
+    for key, value in metadata.items():
+        model.metadata_props.add(key=key, value=json.dumps(value))
+    with atomic_path(target) as partial:
+        partial.write_bytes(model.SerializeToString())
+
+
+def _graph(network: nn.Module, side: int) -> Any:
+    """The network as an `onnx.ModelProto`."""
+    try:
+        # TaskNorm splits a large batch to stay in the cache, and a graph would fix the number of parts.
+        with _quiet(), torch.no_grad(), patch.object(tasknorm, "_CACHED_VALUES", 1 << 50):
+            program = torch.onnx.export(
+                network,
+                (torch.zeros(2, 3, side, side, dtype=torch.uint8),),
+                input_names=["images"],
+                output_names=["probs", "novelty"],
+                dynamic_shapes=({0: "batch"},),
+                opset_version=_OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ValueError(f"this backbone or head can't be written as ONNX: {reason}") from error
+    assert program is not None
+    graph = program.model.graph
+    # The exporter quietly fixes the batch size if the code depends on it.
+    if graph.inputs[0].shape is None or graph.inputs[0].shape.is_static():
+        raise ValueError("this backbone or head fixes the batch size: use x.shape[0] in it, and not len(x)")
+    # Its notes hold stack traces, with the paths of this machine.
+    for part in (graph, *graph.all_nodes()):
+        part.metadata_props.clear()
+    return program.model_proto
+
+
+def _plain(value: Tensor) -> Tensor:
+    return value.to("cpu", torch.float32 if value.is_floating_point() else value.dtype)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter logs and warns about its own workings, which a user can do nothing about."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

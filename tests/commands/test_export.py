@@ -1,0 +1,125 @@
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import cnaps
+from cnaps import Backbone, CNAPs
+from cnaps.commands.main import main
+from cnaps.config import SHIPPED
+
+
+@pytest.fixture
+def examples(tmp_path, write_classes):
+    return write_classes(tmp_path / "examples", ["cat", "dog", "犬"], 3)
+
+
+def adapted(model, examples):
+    paths = sorted(examples.glob("*/*"))[:-2]
+    return model.adapt(paths, [path.parent.name for path in paths])
+
+
+def stirred(model):
+    """Away from the initial weights, at which adaptation does next to nothing."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
+    return model
+
+
+def small_backbone(*last):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        layers = [nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+        return Backbone(nn.Sequential(*layers, *last), 16)
+
+
+def assert_matches(file, classifier, birds, batches=(1, 3)):
+    """Use the file as its metadata says, with Pillow and ONNX Runtime alone."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    runtime = onnxruntime.InferenceSession(file.read_bytes(), options)
+    metadata = {key: json.loads(text) for key, text in runtime.get_modelmeta().custom_metadata_map.items()}
+    assert (metadata["format_version"], metadata["classes"]) == (1, classifier.classes)
+    size = (metadata["preprocessing"]["image_size"],) * 2
+    for batch in batches:
+        paths = sorted(birds.glob("test/*/*"), key=lambda path: (path.name, path))[:batch]
+        images = np.stack([Image.open(path).resize(size, Image.Resampling.BILINEAR) for path in paths])
+        probs, novelty = runtime.run(["probs", "novelty"], {"images": images.transpose(0, 3, 1, 2)})
+        expected = classifier.predict(paths)
+        np.testing.assert_allclose(probs, expected.probs, atol=1e-4, rtol=0)
+        np.testing.assert_allclose(novelty, expected.novelty, atol=1e-4, rtol=0)
+
+
+def test_the_command_writes_one_quiet_file(tmp_path, tiny_resnet, examples, birds, capfd, caplog):
+    model = stirred(CNAPs(tiny_resnet, "film-ar", "prototype", image_size=32))
+    model._calibration = type(model._calibration)(log_temperature=0.7)
+    classifier, out = adapted(model, examples), tmp_path / "new" / "pets.onnx"
+    classifier.save(tmp_path / "pets.safetensors")
+    assert main(["export", "--classifier", str(tmp_path / "pets.safetensors"), "--out", str(out)]) == 0
+    printed = capfd.readouterr()
+    assert not printed.err and not caplog.text and "torch" not in printed.out
+    assert list(out.parent.iterdir()) == [out]
+    assert bytes(Path(cnaps.__file__).parent) not in out.read_bytes()
+    assert_matches(out, classifier, birds)
+
+
+def test_a_transformer_off_its_own_size(tmp_path, tiny_dinov2, examples, birds):
+    classifier = adapted(stirred(CNAPs(tiny_dinov2, image_size=24)), examples)
+    classifier.export(tmp_path / "pets.onnx")
+    assert_matches(tmp_path / "pets.onnx", classifier, birds)
+
+
+def test_task_norm_at_a_batch_that_it_would_split(tmp_path, examples, birds):
+    model = stirred(CNAPs(small_backbone(), "none", "mahalanobis", "task", image_size=64))
+    classifier = adapted(model, examples)
+    classifier.export(tmp_path / "pets.onnx")
+    assert_matches(tmp_path / "pets.onnx", classifier, birds, (1, 3, 40))
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_shipped_models(tmp_path, examples, birds, name):
+    classifier = adapted(CNAPs.pretrained(name), examples)
+    classifier.export(tmp_path / "pets.onnx")
+    assert_matches(tmp_path / "pets.onnx", classifier, birds)
+
+
+class FixedBatch(nn.Module):
+    def forward(self, features):
+        return features + torch.zeros(len(features), 1)
+
+
+def test_a_graph_with_a_fixed_batch_is_refused(tmp_path, examples):
+    classifier = adapted(CNAPs(small_backbone(FixedBatch()), "none", "ridge"), examples)
+    with pytest.raises(ValueError, match="fixes the batch size"):
+        classifier.export(tmp_path / "pets.onnx")
+    assert not (tmp_path / "pets.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--out new.onnx --model first second", "ensemble can't be exported"),
+        ("--out new.pt", "ends in .onnx"),
+        ("--out old.onnx", "already exists"),
+        ("--out old.onnx --model old.onnx --overwrite", "also an input"),
+    ],
+)
+def test_a_bad_request_is_refused(tmp_path, monkeypatch, capsys, flags, message):
+    monkeypatch.chdir(tmp_path)
+    Path("old.onnx").write_text("old")
+    assert main(["export", "--support", "examples", *flags.split()]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    assert main(["export", "--support", "examples", "--out", str(tmp_path / "new.onnx")]) == 1
+    assert 'pip install ".[onnx]"' in capsys.readouterr().err

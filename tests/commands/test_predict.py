@@ -1,0 +1,226 @@
+import codecs
+import csv
+import errno
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from cnaps import Classifier, CNAPs, Ensemble
+from cnaps.commands.main import main
+from cnaps.labelling import rows
+from cnaps.storage import models
+from cnaps.uncertainty.methods import Dropout
+
+ADAPT = "--support examples --model model.safetensors"
+LABEL = "--query photos --out labels.csv"
+SAVED = "--classifier saved.safetensors"
+
+
+@pytest.fixture(autouse=True)
+def model(tmp_path, monkeypatch, tiny_resnet, write_classes):
+    """Tests run in a folder with this model's file, and 5 examples and 2 photos of each of 3 classes."""
+    monkeypatch.chdir(tmp_path)
+    write_classes(Path("examples"), ["cat", "dog", "emu"], 7, noise=10)
+    for path in sorted(Path("examples").glob("*/[56].png")):
+        os.renames(path, Path("photos", *path.parts[1:]))
+    model = CNAPs(tiny_resnet, image_size=48)
+    model.save("model.safetensors")
+    return model
+
+
+def predict(*flags):
+    return main(["predict", *" ".join(flags).split()])
+
+
+def table(name="labels.csv"):
+    with Path(name).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def numbers(column):
+    return pytest.approx([float(row[column]) for row in table()], abs=1e-4)
+
+
+def adapted(model):
+    paths = sorted(Path("examples").glob("*/*"))
+    return model.adapt(paths, [path.parent.name for path in paths])
+
+
+def photos():
+    return sorted(Path("photos").glob("*/*"))
+
+
+def files():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize(
+    "flags, options",
+    [
+        ("", {}),
+        ("--transductive", {"transductive": True}),
+        ("--samples 3 --seed 5 --noise.rate 0.4", {"samples": 3, "seed": 5, "noise": Dropout(rate=0.4)}),
+        ("--samples 2 --readapt", {"samples": 2, "readapt": True}),
+    ],
+)
+def test_the_table_holds_the_librarys_prediction(model, flags, options):
+    assert predict(ADAPT, LABEL, "--chunk_size 4 --coverage 0.6", flags) == 0
+    expected, found = adapted(model).predict(photos(), **options), table()
+    second = expected.probs.topk(2)
+    assert [Path(row["path"]) for row in found] == photos()
+    assert [row["label"] for row in found] == expected.labels
+    assert [row["runner_up"] for row in found] == [expected.classes[i] for i in second.indices[:, 1]]
+    assert [row["prediction_set"] for row in found] == [" | ".join(names) for names in expected.sets(0.6)]
+    assert expected.confidence.tolist() == numbers("confidence")
+    assert second.values[:, 1].tolist() == numbers("runner_up_confidence")
+    assert expected.novelty.tolist() == numbers("novelty")
+    if "samples" in options:
+        assert expected.mutual_information.tolist() == numbers("mutual_information")
+    else:
+        assert "mutual_information" not in found[0]
+
+
+def test_an_ensembles_members_keep_their_own_sizes(model, tiny_resnet):
+    other = CNAPs(tiny_resnet, head="prototype", image_size=32)
+    other.save("other.safetensors")
+    assert predict(ADAPT, "other.safetensors", LABEL) == 0
+    expected = adapted(Ensemble([model, other])).predict(photos())
+    assert expected.confidence.tolist() == numbers("confidence")
+    assert expected.mutual_information.tolist() == numbers("mutual_information")
+
+
+@pytest.mark.parametrize(
+    "flags, name, size",
+    [
+        ("", "dinov2-small", 224),
+        ("--image_size 32", "dinov2-small", 32),
+        ("--model resnet18", "resnet18", 48),
+    ],
+)
+def test_the_default_model_and_size(monkeypatch, flags, name, size):
+    monkeypatch.setattr(models, "shipped_path", {name: Path("model.safetensors")}.get)
+    assert predict("--support examples --save saved.safetensors", flags) == 0
+    assert Classifier.load("saved.safetensors")._preprocessing.image_size == size
+
+
+def test_a_saved_classifier_needs_no_examples_and_finds_a_moved_backbone(tiny_resnet, capsys):
+    shutil.copytree(tiny_resnet, "backbone")
+    flags = "--samples 2 --noise.rate 0.3"
+    assert predict(ADAPT, "--backbone backbone --save saved.safetensors") == 0
+    assert predict(ADAPT, LABEL, flags) == 0
+    shutil.rmtree("examples")
+    Path("backbone").rename("moved")
+    capsys.readouterr()
+    assert predict(SAVED, "--backbone moved --query photos --out again.csv --gallery a/page.html", flags) == 0
+    assert table("again.csv") == table()
+    assert "Leave-one-out accuracy: 100.0% (15 of 15" in capsys.readouterr().out
+    assert Path("a/page.html").read_text(encoding="utf-8").count("data:image/jpeg") == 6
+
+
+def test_a_misfiled_example_is_named(write_classes, capsys):
+    Path("examples/cat/0.png").rename("examples/emu/misfiled.png")
+    write_classes(Path("examples"), ["ant"], 1, seed=1)
+    assert predict(ADAPT) == 0
+    check, suspects = capsys.readouterr().out.split("look mislabelled:\n")
+    assert "only one example: ant" in check and "cat and emu" in check
+    assert suspects.split()[0] == f"{Path('examples/emu/misfiled.png')}:"
+
+
+def test_one_shot_classes_warn_once_about_coverage(caplog, capsys):
+    for path in list(Path("examples").glob("*/[1-4].png")):
+        path.unlink()
+    assert predict(ADAPT, LABEL, "--chunk_size 2") == 0
+    assert caplog.text.count("too small for sets") == 1
+    assert "accuracy: unknown" in capsys.readouterr().out
+    assert len(table()) == 6
+
+
+def test_awkward_names_and_unreadable_queries(capsys, caplog):
+    undecodable = os.fsdecode(b"caf\xe9")
+    for old, new in {"cat": "=1+1", "dog": "犬", "emu": undecodable}.items():
+        Path("examples", old).rename(Path("examples", new))
+    Path("photos/emu").rename(Path("photos", undecodable))
+    Path("photos").rename("@photos")
+    Path("@photos/broken.jpg").write_text("no image")
+    for name in ("labels.csv", "labels.jsonl"):
+        flags = f"--query @photos --out {name} --chunk_size 1 --gallery {name}.html"
+        assert predict(ADAPT, flags) == 0
+    assert "Labelled 6 of 7" in capsys.readouterr().out and "Unreadable: 1" in caplog.text
+
+    broken, *found = table()
+    assert Path("labels.csv").read_bytes().startswith(codecs.BOM_UTF8)
+    assert (broken["path"], broken["label"], broken["error"][:7]) == ("'@photos/broken.jpg", "", "corrupt")
+    assert [row["label"] for row in found[::2]] == ["caf\\udce9", "'=1+1", "犬"]
+    assert not any(cell.startswith(("=", "@")) for row in found for cell in row.values())
+    broken, *found = map(json.loads, Path("labels.jsonl").read_text().splitlines())
+    assert broken["label"] is None and broken["error"].startswith("corrupt")
+    assert [row["label"] for row in found[::2]] == [undecodable, "=1+1", "犬"]
+    assert all(Path(row["path"]).exists() and isinstance(row["prediction_set"], list) for row in found)
+
+
+def test_an_unreadable_example_stops_the_command_unless_skipped(capsys, caplog):
+    Path("examples/cat/broken.png").write_text("no image")
+    assert predict(ADAPT, LABEL) == 1
+    error = capsys.readouterr().err
+    assert "broken.png" in error and "--skip_corrupt" in error
+    assert predict(ADAPT, LABEL, "--skip_corrupt") == 0
+    assert "broken.png" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        (f"{ADAPT} --query photos", "needs --out"),
+        (f"{ADAPT} --gallery page.html", "need --query"),
+        (f"{ADAPT} --samples 2", "only with --query"),
+        (f"{ADAPT} --query photos --out labels.xlsx", ".csv or .jsonl"),
+        (f"{ADAPT} --query photos --out old.csv", "already exists"),
+        (f"{ADAPT} --query photos --out old.csv/labels.csv", "can't write in"),
+        (f"{ADAPT} --query old.csv --out old.csv --overwrite", "also an input"),
+        (f"{ADAPT} --save photos/../model.safetensors --overwrite", "also an input"),
+        ("--support examples --model . --save model.safetensors --overwrite", "also an input"),
+        (f"{ADAPT} {LABEL} --gallery labels.csv/page.html", "collide"),
+        (f"{ADAPT} {LABEL} --noise.rate 0.2", "--samples above 1"),
+        (f"{ADAPT} {LABEL} --transductive", "at most 5: there are 6"),
+        (f"{ADAPT} other --save saved.safetensors", "ensemble can't be saved"),
+        (SAVED, "needs --query"),
+        (f"{SAVED} {LABEL} --model dinov2-small", "--model needs --support"),
+        (f"{SAVED} {LABEL} --image_size 64", "--image_size needs --support"),
+        (f"{SAVED} {LABEL} --skip_corrupt", "--skip_corrupt needs --support"),
+        (f"{SAVED} {LABEL} --save copy.safetensors", "--save needs --support"),
+        (f"{SAVED} {LABEL} --transductive", "--transductive needs --support"),
+        (f"{SAVED} {LABEL} --samples 2 --readapt", "--readapt needs --support"),
+        (f"--classifier model.safetensors {LABEL}", "not a classifier"),
+    ],
+)
+def test_a_bad_request_is_refused_before_any_work(monkeypatch, capsys, flags, message):
+    monkeypatch.setattr(rows, "MAX_TRANSDUCTIVE", 5)
+    Path("old.csv").write_text("old")
+    before = files()
+    assert predict(flags) == 1
+    printed = capsys.readouterr()
+    assert message in printed.err and not printed.out
+    assert files() == before
+
+
+def test_the_backbone_that_a_model_refers_to_is_an_input_too(tiny_resnet, capsys):
+    CNAPs(shutil.copytree(tiny_resnet, "backbone")).save("model.safetensors")
+    assert predict(ADAPT, "--save backbone/model.safetensors --overwrite") == 1
+    assert "also an input" in capsys.readouterr().err
+
+
+def test_a_full_disk_leaves_the_old_table(monkeypatch, capsys):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    Path("labels.csv").write_text("old")
+    before = files()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        assert predict(ADAPT, LABEL, "--overwrite") == 1
+    assert "No space left" in capsys.readouterr().err and files() == before
+    assert predict(ADAPT, LABEL, "--overwrite") == 0
+    assert len(table()) == 6
