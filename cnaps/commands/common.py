@@ -50,7 +50,11 @@ def set_up(
         model.image_size = image_size
     model.chunk_size, model.precision = machine.chunk_size, machine.precision
     model.noise = chosen_noise(model.noise, sampling)
-    return model.to(device)
+    model.to(device)
+    if sampling.noise:  # a placement that selects nothing shows only in a pass
+        blank = torch.zeros(2, 3, 1, 1, dtype=torch.uint8)
+        model.adapt(blank, [0, 1]).predict(blank[:1], samples=2)
+    return model
 
 
 def check_outputs(paths: Iterable[Path], overwrite: bool) -> None:

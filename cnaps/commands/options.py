@@ -5,6 +5,11 @@ from dataclasses import dataclass, field
 from cnaps.config import Precision, check_at_least
 
 
+def _check_way(way: list[int] | None) -> None:
+    if way and min(way) < 2:
+        raise ValueError(f"a task needs at least two classes, so way can't be {min(way)}")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Data:
     """Datasets.
@@ -80,6 +85,7 @@ class Train:
 
     def __post_init__(self) -> None:
         check_at_least(0, self, "valid_tasks", "workers")
+        _check_way(self.way)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +127,7 @@ class Evaluate:
     def __post_init__(self) -> None:
         check_at_least(1, self, "tasks")
         check_at_least(0, self, "outsiders")
+        _check_way(self.way)
         if not (self.model or self.frozen):
             raise ValueError("nothing to evaluate: give --model, or --frozen with a head such as ridge")
         if self.ensemble and len(self.model) < 2:

@@ -61,7 +61,7 @@ def check_installed() -> None:
 
 
 def export(classifier: "Classifier", path: str | os.PathLike[str]) -> None:
-    """Write the graph from `images` to `probs` and `novelty`, its weights and its metadata, all or nothing."""
+    """Write the graph from `images` to `probs` and `novelty` with its metadata, all or nothing."""
     check_installed()
     target = Path(path).expanduser()
     if target.is_dir():

@@ -62,7 +62,7 @@ class Embedded(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    """A support set's features [N, d], labels [N, way] and held-out logits; its queries' logits and columns."""
+    """A support set's features [N, d], labels [N, way] and held-out logits, and its queries' answers."""
 
     features: Tensor
     targets: Tensor

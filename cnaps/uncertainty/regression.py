@@ -13,7 +13,7 @@ _TAILS = 0.01
 def fit_regression(
     descriptors: Sequence[Tensor], logits: Sequence[Tensor], columns: Sequence[Tensor]
 ) -> dict[str, list[float]]:
-    """Minimise the tasks' mean NLL, given each one's descriptors [k], logits [Q, way] and true columns [Q]."""
+    """Minimise the tasks' mean NLL, from each one's descriptors [k], logits [Q, way] and columns [Q]."""
     inputs = torch.stack(list(descriptors))
     low, high = inputs.quantile(inputs.new_tensor([_TAILS, 1 - _TAILS]), dim=0)
     inputs = inputs.clamp(low, high)
@@ -31,7 +31,7 @@ def fit_regression(
     true, shares = torch.cat(list(columns)), (1 / counts / len(counts)).repeat_interleave(counts)
 
     coefficients = inputs.new_zeros(inputs.shape[1] + 1, requires_grad=True)
-    # The line search accepts only steps that lower the loss, so the fit is never worse than its start at T = 1.
+    # The line search accepts only steps that lower the loss, so the fit is never worse than T = 1.
     optimiser = torch.optim.LBFGS([coefficients], max_iter=60, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:

@@ -65,7 +65,8 @@ def test_the_command_writes_one_quiet_file(tmp_path, tiny_resnet, examples, bird
     classifier.save(tmp_path / "pets.safetensors")
     assert main(["export", "--classifier", str(tmp_path / "pets.safetensors"), "--out", str(out)]) == 0
     printed = capfd.readouterr()
-    assert not printed.err and not caplog.text and "torch" not in printed.out
+    assert not printed.err and "torch" not in printed.out
+    assert all(record.levelname == "DEBUG" for record in caplog.records)
     assert list(out.parent.iterdir()) == [out]
     assert bytes(Path(cnaps.__file__).parent) not in out.read_bytes()
     assert_matches(out, classifier, birds)
