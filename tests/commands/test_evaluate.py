@@ -28,7 +28,7 @@ def test_the_table_holds_what_the_model_answers(evaluate, trained_run, birds, tm
         assert (row["dataset"], row["way"], row["shots"]) == ("birds", "4", "3")
         assert float(row["accuracy"]) == (prediction.labels == task.query_labels).double().mean()
         assert float(row["nll"]) == pytest.approx(
-            -prediction.log_probs[range(8), task.query_labels].mean(), 1e-4
+            -prediction.log_probs[range(8), task.query_labels].mean().item(), 1e-4
         )
     assert "data:image" in (tmp_path / "out" / "report.html").read_text()
 
