@@ -115,7 +115,7 @@ def test_every_recipe_runs(command, train_flags, recipe, tmp_path):
         (["--head", "nope"], "unknown head 'nope'"),
         (["--shot", 50], "birds"),
         (["--way", 1], "two"),
-        (["--way", 1, 2, 3], "way must be a number or a range"),
+        (["--way", 2, 3, 4], "way must be a number or a range"),
         (["--data", "absent"], "no such file"),
         (["--noise.rate", 1.5], "rate must be"),
         (["--noise.block_size", 2], "no setting named block_size"),

@@ -4,7 +4,9 @@ A new version adds a folder of its own: `python -m tests.storage.test_old_files 
 """
 
 import json
+import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from torch import nn
 
 from cnaps import Backbone, Classifier, CNAPs
 from cnaps.networks.backbone import Preprocessing
+from cnaps.training import Recipe, train
 from cnaps.uncertainty import Dropout
 from cnaps.uncertainty.calibration import Calibration
 from tests.networks.helpers import shaken
@@ -52,6 +55,32 @@ def test_old_files_give_the_same_answers(name):
     torch.testing.assert_close(log_probs(FOLDER / f"{name}.safetensors"), expected, rtol=0, atol=1e-4)
 
 
+def run(out, tasks):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = CNAPs(TwoStages(), "none", "ridge", "task")
+    return train(model, tasks, out, Recipe(steps=4, checkpoint_every=2, new_domains=0), resume=True)
+
+
+def test_an_old_run_resumes(tmp_path):
+    task = (SUPPORT, LABELS, QUERY, LABELS[:3])
+    # Its first two tasks differ from the saved run's, so starting again would give other weights.
+    resumed = run(
+        shutil.copytree(FOLDER / "run", tmp_path / "old"), [task[:3] + (LABELS[3:],)] * 2 + [task] * 2
+    )
+    unbroken = run(tmp_path / "new", [task] * 4)
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=1e-3)
+
+
+def write_run(folder):
+    def two_tasks():
+        yield from [(SUPPORT, LABELS, QUERY, LABELS[:3])] * 2
+        raise KeyboardInterrupt
+
+    with suppress(KeyboardInterrupt):
+        run(folder / "run", two_tasks())
+
+
 def write(folder):
     def model(**parts):
         built = shaken(CNAPs(TwoStages(), noise=Dropout(rate=0.2), **parts), 0.1)
@@ -71,3 +100,4 @@ def write(folder):
 
 if __name__ == "__main__":
     write(Path(sys.argv[1]))
+    write_run(Path(sys.argv[1]))

@@ -1,0 +1,75 @@
+import json
+import math
+from dataclasses import asdict
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from cnaps.heads.ridge import RidgeHead
+from cnaps.training.validation import Embedded, fit_calibration
+from cnaps.uncertainty.calibration import Calibration, best_log_temperature
+from cnaps.uncertainty.regression import fit_regression
+
+
+def drawn(log_temperature, count, way, generator):
+    """Logits, and labels for which this is the right temperature."""
+    logits = 2 * torch.randn(count, way, generator=generator, dtype=torch.float64)
+    return logits * math.exp(log_temperature), logits.softmax(1).multinomial(1, generator=generator)[:, 0]
+
+
+def clusters(noise, generator, way=8, shot=4, query=6):
+    columns = torch.arange(way * (shot + query)) % way
+    centres = 1 + torch.randn(way, 48, generator=generator)
+    features = centres[columns] + noise * torch.randn(len(columns), 48, generator=generator)
+    return Embedded(features, columns, way * shot)
+
+
+@pytest.mark.parametrize("true", [-3.0, -0.4, 0.0, 1.3, 5.0])
+def test_the_temperature_is_the_best_on_a_fine_grid_and_never_worse_than_none(true):
+    logits, columns = drawn(true, 300, 5, torch.Generator().manual_seed(0))
+    found = best_log_temperature([logits], [columns])
+    grid = torch.arange(-700, 700) / 100
+    losses = torch.stack([F.cross_entropy(logits / t.exp(), columns) for t in grid])
+    assert abs(found - grid[losses.argmin()]) < 0.015
+    assert F.cross_entropy(logits / found.exp(), columns) <= F.cross_entropy(logits, columns)
+
+
+def test_the_regression_finds_a_known_law_and_is_clamped_outside_what_it_saw():
+    generator = torch.Generator().manual_seed(0)
+    descriptors = torch.rand(300, 2, generator=generator, dtype=torch.float64)
+    tasks = [drawn(1.5 * float(d[0]) - 0.5, 60, 3 + i % 4, generator) for i, d in enumerate(descriptors)]
+    fit = fit_regression(descriptors, *zip(*tasks, strict=True))
+    assert fit["weights"] + fit["bias"] == pytest.approx([1.5, 0, -0.5], abs=0.12)
+    far = Calibration(0.0, {"kind": fit}).temperature_of("kind", torch.tensor([50.0, 0.5]))
+    assert math.log(far) == pytest.approx(1, abs=0.12)
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    generator = torch.Generator().manual_seed(0)
+    tasks = [clusters(noise, generator) for noise in torch.linspace(1, 3.5, 30)]
+    return {kind: fit_calibration(RidgeHead(48), tasks, kind) for kind in ("global", "task")}
+
+
+@pytest.mark.parametrize("shot", [1, 4])
+@torch.no_grad()
+def test_a_temperature_for_each_task_beats_one_for_all_on_new_tasks(fitted, shot):
+    generator, head = torch.Generator().manual_seed(1), RidgeHead(48)
+    losses = dict.fromkeys(fitted, 0.0)
+    for noise in [1.1, 3.2] * 15:
+        features, columns, size = clusters(noise, generator, shot=shot)
+        support = features[:size], F.one_hot(columns[:size]).float()
+        logits = head.logits(head.fit(*support), features[size:])
+        for kind, calibration in fitted.items():
+            losses[kind] += F.cross_entropy(logits / calibration.temperature(head, *support), columns[size:])
+    assert losses["task"] < 0.98 * losses["global"]
+
+
+@pytest.mark.parametrize("columns", [[0, 1], [0, 0, 1], [0, 1] * 4])
+@pytest.mark.parametrize("spread", [0, 1])
+def test_odd_support_sets_get_a_usable_temperature_that_survives_json(fitted, columns, spread):
+    features = 1 + spread * torch.randn(len(columns), 48, generator=torch.Generator().manual_seed(0))
+    task = RidgeHead(48), features, F.one_hot(torch.tensor(columns)).float()
+    reread = Calibration(**json.loads(json.dumps(asdict(fitted["task"]))))
+    assert 0.05 < reread.temperature(*task) == fitted["task"].temperature(*task) < 20
