@@ -21,7 +21,7 @@ def pick_device(name: str = "auto") -> torch.device:
         raise ValueError(f"the device {name!r} is not available on this machine")
     if kind != "cuda":
         return torch.device(kind)
-    number = int(index or os.environ.get("LOCAL_RANK", 0))
+    number = int(index or os.environ.get("LOCAL_RANK", "0"))
     if number >= torch.cuda.device_count():
         raise ValueError(f"there is no GPU number {number}: this machine has {torch.cuda.device_count()}")
     return torch.device(kind, number)

@@ -109,8 +109,9 @@ def _graph(network: nn.Module, side: int) -> Any:
     if graph.inputs[0].shape is None or graph.inputs[0].shape.is_static():
         raise ValueError("this backbone or head fixes the batch size: use x.shape[0] in it, and not len(x)")
     # Its notes hold stack traces, with the paths of this machine.
-    for part in (graph, *graph.all_nodes()):
-        part.metadata_props.clear()
+    graph.metadata_props.clear()
+    for node in graph.all_nodes():
+        node.metadata_props.clear()
     return program.model_proto
 
 

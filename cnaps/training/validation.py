@@ -102,7 +102,7 @@ def fit_calibration(
     head: Head, tasks: Sequence[Embedded], kind: CalibrationKind, device: torch.device | str = "cpu"
 ) -> Calibration:
     given = [
-        _trial(head, task, *torch.arange(len(task.columns)).tensor_split([task.support]), device)
+        _trial(head, task, torch.arange(task.support), torch.arange(task.support, len(task.columns)), device)
         for task in tasks
     ]
     log_temperature = float(best_log_temperature([t.logits for t in given], [t.columns for t in given]))

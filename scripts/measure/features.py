@@ -76,7 +76,7 @@ def main() -> None:
     options = parser.parse_args()
     model = open_model(options.model)
     datasets = {name: open_dataset(options.data / name, "test") for name in SEEN + UNSEEN}
-    shape = PROTOCOLS[options.protocol] | {"image_size": model.image_size}
+    shape: dict[str, Any] = PROTOCOLS[options.protocol] | {"image_size": model.image_size}
     episodes = {name: Episodes(dataset, **shape) for name, dataset in datasets.items()}
     for index in trange(options.tasks):
         for name, tasks in episodes.items():
