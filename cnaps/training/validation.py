@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from cnaps.tasks import each_episode
 from cnaps.training.loss import pooled_features
 from cnaps.training.resplit import resplit
 from cnaps.training.stream import Preparation
-from cnaps.uncertainty.calibration import Calibration, HeldOut, best_log_temperature, describe
+from cnaps.uncertainty.calibration import Calibration, HeldOut, best_log_temperature
 from cnaps.uncertainty.regression import fit_regression
 from episodes import Episode, Episodes
 
@@ -83,7 +84,7 @@ def calibrate(
         if shifted and kind == "task":
             embedded.append((index, 1, embed(model, shifted(tasks[index], index))))
     ordered = [task for *_, task in sorted(ranks.gathered(embedded), key=lambda entry: entry[:2])]
-    return fit_calibration(model.head, ordered, kind, next(model.parameters()).device)
+    return fit_calibration(model.head, ordered, kind, model.backbone.width, next(model.parameters()).device)
 
 
 @torch.no_grad()
@@ -99,28 +100,31 @@ def embed(model: CNAPs, task: Episode) -> Embedded:
 
 @torch.no_grad()
 def fit_calibration(
-    head: Head, tasks: Sequence[Embedded], kind: CalibrationKind, device: torch.device | str = "cpu"
+    head: Head,
+    tasks: Sequence[Embedded],
+    kind: CalibrationKind,
+    backbone_width: int | None = None,
+    device: torch.device | str = "cpu",
 ) -> Calibration:
     given = [
         _trial(head, task, torch.arange(task.support), torch.arange(task.support, len(task.columns)), device)
         for task in tasks
     ]
     log_temperature = float(best_log_temperature([t.logits for t in given], [t.columns for t in given]))
+    shared = Calibration(log_temperature, backbone_width=backbone_width)
     if kind == "global":
-        return Calibration(log_temperature)
+        return shared
     rng = np.random.default_rng(0)
     by_kind: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = {}
     for task in tasks:
         for trial in _variations(head, task, rng, device):
-            name, descriptors = describe(trial.features, trial.targets, trial.held_out, log_temperature)
+            name, descriptors = shared.describe(trial.features, trial.targets, trial.held_out)
             by_kind.setdefault(name, []).append(
                 (descriptors, trial.logits / math.exp(log_temperature), trial.columns)
             )
     enough = {name: rows for name, rows in by_kind.items() if len(rows) >= _MIN_TASKS_TO_REGRESS}
-    return Calibration(
-        log_temperature,
-        {name: fit_regression(*zip(*rows, strict=True)) for name, rows in enough.items()} or None,
-    )
+    regressions = {name: fit_regression(*zip(*rows, strict=True)) for name, rows in enough.items()}
+    return replace(shared, regressions=regressions or None)
 
 
 def _variations(

@@ -16,7 +16,6 @@ from torch.nn import functional as F
 from cnaps.heads.base import Head, can_be_held_out
 
 _MIN_HELD_OUT = 4
-_MAX_GEOMETRY_IMAGES = 500
 _PRIOR_STRENGTH = 2.0
 
 
@@ -43,10 +42,12 @@ class Calibration:
         log_temperature: The part that all tasks share.
         regressions: By kind of task ("held_out" or "one_shot"): the "weights" and "bias" of the correction,
             and the "low" and "high" ends that each descriptor had in fitting, to which it is clamped.
+        backbone_width: How many of the leading features are the backbone's own output. None means all.
     """
 
     log_temperature: float = 0.0
     regressions: dict[str, dict[str, list[float]]] | None = None
+    backbone_width: int | None = None
 
     @torch.no_grad()
     def temperature(
@@ -55,7 +56,7 @@ class Calibration:
         if not self.regressions:
             return math.exp(self.log_temperature)
         held_out = held_out or HeldOut.of(head, features, targets)
-        return self.temperature_of(*describe(features, targets, held_out, self.log_temperature))
+        return self.temperature_of(*self.describe(features, targets, held_out))
 
     def temperature_of(self, kind: str, descriptors: Tensor) -> float:
         if not self.regressions or kind not in self.regressions:
@@ -64,29 +65,20 @@ class Calibration:
         correction = descriptors.clamp(fit["low"], fit["high"]) @ fit["weights"] + fit["bias"]
         return math.exp(self.log_temperature + float(correction))
 
-
-def describe(
-    features: Tensor, targets: Tensor, held_out: HeldOut, log_temperature: float
-) -> tuple[str, Tensor]:
-    """A task's kind and descriptors [k], from its support features [N, d] and labels [N, way]."""
-    shots = targets.sum(0).cpu().double()
-    sizes = [shots.log().mean(), shots.reciprocal().mean(), shots.new_tensor(len(shots)).log()]
-    if len(held_out.columns) < _MIN_HELD_OUT:
-        return "one_shot", torch.stack([sizes[2], *_geometry(features)])
-    logits = held_out.logits.double() / math.exp(log_temperature)
-    best = best_log_temperature([logits], [held_out.columns], _PRIOR_STRENGTH)
-    accuracy = ((logits.argmax(1) == held_out.columns).sum() + 1) / (len(logits) + 2)
-    return "held_out", torch.stack([*sizes, best, best * sizes[1], accuracy.double().logit()])
-
-
-def _geometry(features: Tensor) -> list[Tensor]:
-    """How far the support images lie from their mean, and how few directions they spread along."""
-    unit = F.normalize(features[:_MAX_GEOMETRY_IMAGES].cpu().double())
-    centred = unit - unit.mean(0)
-    gram = centred @ centred.T
-    total = gram.trace().clamp(min=1e-9)
-    directions = total.square() / gram.square().sum().clamp(min=1e-18)
-    return [(total / (len(unit) - 1)).log(), (directions / (len(unit) - 1)).log()]
+    def describe(self, features: Tensor, targets: Tensor, held_out: HeldOut) -> tuple[str, Tensor]:
+        """A task's kind and descriptors [k], from its support features [N, d] and labels [N, way]."""
+        shots = targets.sum(0).cpu().double()
+        way = shots.new_tensor(len(shots)).log()
+        # The strength of the backbone's response says how well it knows such images, even at one shot.
+        length = features[:, : self.backbone_width].norm(dim=1).clamp(min=1e-9).log().mean().cpu().double()
+        if len(held_out.columns) < _MIN_HELD_OUT:
+            return "one_shot", torch.stack([way, length])
+        logits = held_out.logits.double() / math.exp(self.log_temperature)
+        best = best_log_temperature([logits], [held_out.columns], _PRIOR_STRENGTH)
+        accuracy = (((logits.argmax(1) == held_out.columns).sum() + 1) / (len(logits) + 2)).double()
+        scarcity = shots.reciprocal().mean()
+        descriptors = [way, length, shots.log().mean(), scarcity, best, best * scarcity, accuracy.logit()]
+        return "held_out", torch.stack(descriptors)
 
 
 def best_log_temperature(logits: Sequence[Tensor], columns: Sequence[Tensor], prior: float = 0.0) -> Tensor:

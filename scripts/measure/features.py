@@ -73,8 +73,10 @@ def main() -> None:
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("protocol", choices=PROTOCOLS)
     parser.add_argument("tasks", type=int, help="for each dataset")
+    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
     options = parser.parse_args()
     model = open_model(options.model)
+    model.precision = options.precision
     datasets = {name: open_dataset(options.data / name, "test") for name in SEEN + UNSEEN}
     shape: dict[str, Any] = PROTOCOLS[options.protocol] | {"image_size": model.image_size}
     episodes = {name: Episodes(dataset, **shape) for name, dataset in datasets.items()}

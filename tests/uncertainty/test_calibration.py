@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from cnaps.heads.ridge import RidgeHead
 from cnaps.training.validation import Embedded, fit_calibration
-from cnaps.uncertainty.calibration import Calibration, best_log_temperature
+from cnaps.uncertainty.calibration import Calibration, HeldOut, best_log_temperature
 from cnaps.uncertainty.regression import fit_regression
 
 
@@ -73,3 +73,10 @@ def test_odd_support_sets_get_a_usable_temperature_that_survives_json(fitted, co
     task = RidgeHead(48), features, F.one_hot(torch.tensor(columns)).float()
     reread = Calibration(**json.loads(json.dumps(asdict(fitted["task"]))))
     assert 0.05 < reread.temperature(*task) == fitted["task"].temperature(*task) < 20
+
+
+def test_the_length_that_describes_a_task_leaves_out_the_taps():
+    features, targets = torch.tensor([[3.0, 4, 100], [0, 5, 7]]), torch.eye(2)
+    held_out = HeldOut.of(RidgeHead(3), features, targets)
+    kind, descriptors = Calibration(backbone_width=2).describe(features, targets, held_out)
+    assert kind == "one_shot" and descriptors.exp().tolist() == pytest.approx([2, 5])
