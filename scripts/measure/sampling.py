@@ -15,7 +15,7 @@ import numpy as np
 from shared import SEEN, print_table
 from tqdm import trange
 
-from cnaps import CNAPs
+from cnaps import CNAPs, Ensemble
 from cnaps.evaluation.results import TaskResult
 from cnaps.evaluation.summary import summarise
 from cnaps.evaluation.task import PlannedTask
@@ -34,48 +34,52 @@ SAMPLED: dict[str, dict[str, Any]] = {
     "Standout": {"noise": Standout()},
     "dropout, re-adapted": {"noise": Dropout(), "readapt": True},
 }
+BASELINE = "no sampling, task temperature (default)"
 OUTSIDERS = 10
 
 
-def run_task(model: CNAPs, planned: PlannedTask, samples: int) -> dict[str, TaskResult]:
-    """Every row's result. They share one adaptation, and their time is the processor time of predicting."""
-    plan, own = planned.plan, model._calibration
-    images, support, queries = (
-        planned.episodes.read(0, planned.ids),
-        len(plan.support_ids),
-        len(plan.query_ids),
+def timed(planned: PlannedTask, classifier: Any, images: Any, **options: Any) -> TaskResult:
+    """The answers for the task's queries and outsiders, with the processor time of predicting them."""
+    plan, queries = planned.plan, len(planned.plan.query_ids)
+    started = time.process_time()
+    prediction = classifier.predict(images[len(plan.support_ids) :], **options)
+    seconds, novelty = time.process_time() - started, prediction.novelty.numpy()
+    shots = np.bincount(plan.support_labels)
+    return TaskResult(
+        "all",
+        plan.index,
+        [""] * len(shots),
+        shots,
+        prediction.log_probs[:queries].numpy(),
+        plan.query_labels,
+        plan.query_ids,
+        novelty=novelty[:queries],
+        outsider_novelty=novelty[queries:],
+        seconds=seconds,
     )
+
+
+def run_task(model: CNAPs, ensemble: Ensemble, planned: PlannedTask, samples: int) -> dict[str, TaskResult]:
+    """Every row's result. Those of `model` share one adaptation."""
+    plan, own = planned.plan, model._calibration
+    images, support = planned.episodes.read(0, planned.ids), len(plan.support_ids)
     classifier = model.adapt(images[:support], plan.support_labels)
     assert classifier._support is not None
     calibrations = {
-        "no sampling, task temperature (default)": own,
-        "no sampling, global temperature": replace(own, regressions=None),
         "no sampling, no temperature": Calibration(),
+        "no sampling, global temperature": replace(own, regressions=None),
+        BASELINE: own,
     }
-    rows = [(name, calibration, {}) for name, calibration in calibrations.items()]
-    rows += [
-        (name, own, options | {"samples": samples, "seed": plan.index}) for name, options in SAMPLED.items()
-    ]
     results = {}
-    for name, calibration, options in rows:
+    for name, calibration in calibrations.items():
         classifier._temperature = calibration.temperature(*classifier._support[:3])
-        started = time.process_time()
-        prediction = classifier.predict(images[support:], **options)
-        seconds, novelty = time.process_time() - started, prediction.novelty.numpy()
-        shots = np.bincount(plan.support_labels)
-        results[name] = TaskResult(
-            "all",
-            plan.index,
-            [""] * len(shots),
-            shots,
-            prediction.log_probs[:queries].numpy(),
-            plan.query_labels,
-            plan.query_ids,
-            novelty=novelty[:queries],
-            outsider_novelty=novelty[queries:],
-            seconds=seconds,
-        )
-    return results
+        results[name] = timed(planned, classifier, images)
+    for name, options in SAMPLED.items():
+        results[name] = timed(planned, classifier, images, samples=samples, seed=plan.index, **options)
+    both = ensemble.adapt(images[:support], plan.support_labels)
+    results["`dinov2-small` alone"] = timed(planned, both.members[1], images)
+    results["ensemble of both shipped models"] = timed(planned, both, images)
+    return {BASELINE: results[BASELINE]} | results
 
 
 def cells(row: dict[str, Any], plain_seconds: float) -> list[str]:
@@ -100,17 +104,18 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=10)
     options = parser.parse_args()
     model = CNAPs.pretrained("resnet18")
-    # The model was calibrated on seed 0.
-    each = [Episodes(open_dataset(options.data / name, "valid"), 10, 5, 4, 1, image_size=84) for name in SEEN]
+    ensemble = Ensemble([model, CNAPs.pretrained("dinov2-small")])
+    # The models were calibrated on seed 0.
+    each = [Episodes(open_dataset(options.data / name, "valid"), 10, 5, 4, 1) for name in SEEN]
     planned = (
         PlannedTask.of(each[index % len(each)], index, OUTSIDERS, 1) for index in trange(options.tasks)
     )
-    tasks = [run_task(model, task, options.samples) for task in planned]
+    tasks = [run_task(model, ensemble, task, options.samples) for task in planned]
     summary = summarise({name: [task[name] for task in tasks] for name in tasks[0]})
     rows = {name: entry["mean"] for name, entry in summary["models"].items()}
     print_table(
         ["method", "accuracy %", "ECE %", "NLL", "novelty AUROC", "cost"],
-        ([name, *cells(row, rows[summary["baseline"]]["seconds"])] for name, row in rows.items()),
+        ([name, *cells(row, rows[BASELINE]["seconds"])] for name, row in rows.items()),
     )
 
 
