@@ -26,6 +26,7 @@ FORMAT_VERSION = 1
 
 _OPSET = 18
 _MAX_BYTES = 2**31
+_ANY_BATCH = 10_000
 _RESIZES = {
     "antialias": "bilinear, antialiased",
     "meta-dataset": "bilinear, corners aligned, not antialiased",
@@ -105,9 +106,11 @@ def _graph(network: nn.Module, side: int) -> Any:
         raise ValueError(f"this backbone or head can't be written as ONNX: {reason}") from error
     assert program is not None
     graph = program.model.graph
-    # The exporter quietly fixes the batch size if the code depends on it.
-    if graph.inputs[0].shape is None or graph.inputs[0].shape.is_static():
-        raise ValueError("this backbone or head fixes the batch size: use x.shape[0] in it, and not len(x)")
+    # The exporter quietly narrows the batch size to the branch that its example took.
+    assert program.exported_program is not None
+    sizes = program.exported_program.range_constraints.values()
+    if not any(size.upper > _ANY_BATCH for size in sizes):
+        raise ValueError("this backbone or head can't be written as ONNX: its code depends on the batch size")
     # Its notes hold stack traces, with the paths of this machine.
     graph.metadata_props.clear()
     for node in graph.all_nodes():

@@ -92,14 +92,19 @@ def test_shipped_models(tmp_path, examples, birds, name):
     assert_matches(tmp_path / "pets.onnx", classifier, birds)
 
 
-class FixedBatch(nn.Module):
+class InParts(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.size = size
+
     def forward(self, features):
-        return features + torch.zeros(len(features), 1)
+        return torch.cat([part + 1 for part in features.split(self.size)])
 
 
-def test_a_graph_with_a_fixed_batch_is_refused(tmp_path, examples):
-    classifier = adapted(CNAPs(small_backbone(FixedBatch()), "none", "ridge"), examples)
-    with pytest.raises(ValueError, match="fixes the batch size"):
+@pytest.mark.parametrize("size", [1, 8])
+def test_a_graph_that_holds_for_some_batch_sizes_only_is_refused(tmp_path, examples, size):
+    classifier = adapted(CNAPs(small_backbone(InParts(size)), "none", "ridge"), examples)
+    with pytest.raises(ValueError, match="can't be written as ONNX"):
         classifier.export(tmp_path / "pets.onnx")
     assert not (tmp_path / "pets.onnx").exists()
 
