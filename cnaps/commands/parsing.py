@@ -1,10 +1,13 @@
 """From settings dataclasses to flags, and from a command line back to those dataclasses."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import MISSING, Field, fields
+from pathlib import Path
 from types import UnionType
 from typing import Any, NoReturn, get_args, get_origin
 
+import yaml
 from docstring_parser import parse as parse_docstring
 from jsonargparse import ArgumentParser, Namespace
 
@@ -16,6 +19,22 @@ from cnaps.uncertainty.noise import Noise
 class Parser(ArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message.strip()}\nSee `{self.prog} --help`.\n")
+
+    def parse_path(self, path: Any, *_: Any, **options: Any) -> Namespace:
+        """A config file, in which one item may stand for a list, as it may after a flag."""
+        try:
+            values = yaml.safe_load(Path(path).expanduser().read_bytes()) or {}
+        except yaml.YAMLError as error:
+            self.error(f"{path} is not valid YAML: {error}")
+        if not isinstance(values, dict) or not isinstance(noise := values.pop("noise", None) or {}, dict):
+            self.error(f"{path} must hold `name: value` lines, and so must its `noise` section")
+        if "config" in values:
+            self.error(f"{path} names another config file. Give --config once for each")
+        values |= {f"noise.{name}": value for name, value in noise.items()}
+        for action in self._actions:
+            if action.nargs in ("*", "+") and not isinstance(values.get(action.dest), list | None):
+                values[action.dest] = [values[action.dest]]
+        return self.parse_string(json.dumps(values, default=str), **options)
 
 
 def build_parser(command: str, groups: Sequence[type]) -> Parser:
