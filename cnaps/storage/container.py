@@ -1,11 +1,13 @@
 """The file that holds a model, a classifier or a checkpoint: safetensors, with a versioned JSON header."""
 
 import json
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -22,8 +24,8 @@ def write(path: Path, kind: str, header: Header, tensors: Mapping[str, Tensor]) 
     """Write the file whole or not at all."""
     if path.is_dir():
         raise ValueError(f"{path} is a folder: give a file name, such as {path / kind}.safetensors")
-    text = json.dumps({"format": kind, "format_version": VERSIONS[kind], **header})
     plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    text = json.dumps({"format": kind, "format_version": VERSIONS[kind], **header, "crc32": _crc32(plain)})
     with atomic_path(path) as partial:
         partial.write_bytes(save(plain, {"cnaps": text}))
 
@@ -44,9 +46,20 @@ def read(path: Path, kind: str) -> tuple[Header, Tensors]:
                     f"{VERSIONS[kind]}: upgrade cnaps"
                 )
             # Copies, so that nothing stays mapped to a file that may be replaced.
-            return header, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except (SafetensorError, json.JSONDecodeError) as error:
         raise ValueError(f"{path} is truncated, damaged or not a cnaps {kind} ({error})") from None
+    if "crc32" in header and header["crc32"] != _crc32(tensors):
+        raise ValueError(f"{path} is damaged: its tensors don't match their checksum")
+    return header, tensors
+
+
+def _crc32(tensors: Tensors) -> int:
+    checksum = 0
+    for name in sorted(tensors):
+        if tensors[name].numel():
+            checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
+    return checksum
 
 
 @contextmanager

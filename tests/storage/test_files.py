@@ -125,6 +125,8 @@ def test_files_that_cannot_be_opened_say_why(tiny_resnet, tmp_path, kind):
     for content in (b"", b"some text, and no tensors", path.read_bytes()[:100], path.read_bytes()[:-1]):
         bad.write_bytes(content)
         refused("truncated, damaged")
+    bad.write_bytes(path.read_bytes()[:-1] + bytes([path.read_bytes()[-1] ^ 1]))
+    refused("checksum")
     save_file(tensors, bad)
     refused("is not a cnaps")
     saved(model, Classifier if kind is CNAPs else CNAPs, bad)
@@ -136,6 +138,7 @@ def test_files_that_cannot_be_opened_say_why(tiny_resnet, tmp_path, kind):
         with pytest.raises(ValueError, match="bad is damaged|unknown head"):
             kind.load(bad, backbone=model.backbone)
     lost = "head.weight" if kind is Classifier else "taps.scalars"
+    del header["crc32"]
     save_file({k: v for k, v in tensors.items() if k != lost}, bad, {"cnaps": json.dumps(header)})
     refused("(damaged|doesn't fit)")
     with pytest.raises(FileNotFoundError, match="no such"):
