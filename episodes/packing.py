@@ -36,7 +36,7 @@ def pack(
     if path.suffix.lower() not in PACKED_SUFFIXES or path.is_dir():
         raise DataError(f"{path}: the output must be a file whose name ends in .h5 or .hdf5")
     if path.exists() and not overwrite:
-        raise DataError(f"{path} already exists; choose another name, or ask to overwrite it")
+        raise DataError(f"{path} already exists: choose another name, or add --overwrite")
     catalog = read_catalog(source)
     problems: list[str] = []
     with atomic_path(path) as partial:

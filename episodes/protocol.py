@@ -103,7 +103,8 @@ class Sampler:
         count, least = len(self._entries), self._ways[0]
         if count < least:
             how = "; its classes were split 60/20/20 by a seed" if self._dataset.split_is_seeded else ""
-            raise DataError(f"{self._title} has {count} classes, and {least}-way episodes need {least}{how}")
+            classes = "1 class" if count == 1 else f"{count} classes"
+            raise DataError(f"{self._title} has {classes}, and {least}-way episodes need {least}{how}")
         if self._hierarchy == "flat":
             return [np.arange(count)]
         below = defaultdict(list)

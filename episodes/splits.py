@@ -53,7 +53,7 @@ def _seeded(catalog: Catalog, seed: int) -> list[ClassEntry]:
     order = sorted(set(units), key=lambda unit: hashlib.sha256(ascii((int(seed), unit)).encode()).digest())
     if len(order) < 3:
         raise DataError(
-            f"{catalog.name} has {len(order)} classes and no splits; making splits takes at least 3"
+            f"{catalog.name} has no splits, and making them takes at least 3 classes, not {len(order)}"
         )
     held = max(1, round(len(order) / 5))
     splits = dict.fromkeys(order[:held], "test") | dict.fromkeys(order[held : 2 * held], "valid")

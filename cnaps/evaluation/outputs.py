@@ -2,6 +2,7 @@
 
 import csv
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ _HEADER = (
 def write_outputs(
     out: Path, results: Results, settings: dict[str, Any], picture: Picture | None = None
 ) -> dict[str, Any]:
-    """Write the three files into the folder `out`, each atomically, and return summary.json's content.
+    """Write the three files into the folder `out`, and return summary.json's content.
 
     Args:
         out: The folder, which is created if needed.
@@ -44,18 +45,24 @@ def write_outputs(
     plain_settings = json.loads(json.dumps(without_nan(settings), default=str))
     summary = {"format_version": FORMAT_VERSION, "settings": plain_settings, **summarise(results)}
 
-    # The figures go first, so that a failure in the report can't cost a long run its results.
-    with atomic_path(out / "tasks.csv") as path, open_csv(path) as file:
-        writer = csv.writer(file)
-        writer.writerow(_HEADER)
-        for model, tasks in results.items():
-            for group in by_dataset(tasks).values():
-                writer.writerows(_row(model, task) for task in group)
-    with atomic_path(out / "summary.json") as path:
-        path.write_text(json.dumps(summary, indent=2, allow_nan=False) + "\n", encoding="ascii")
-    with atomic_path(out / "report.html") as path:
-        page = render_report(results, summary, picture)
-        path.write_text(page, encoding="utf-8", errors="backslashreplace")
+    # No file is replaced until all are written, so that a full disk can't mix two evaluations.
+    with ExitStack() as staged:
+        with open_csv(staged.enter_context(atomic_path(out / "tasks.csv"))) as file:
+            writer = csv.writer(file)
+            writer.writerow(_HEADER)
+            for model, tasks in results.items():
+                for group in by_dataset(tasks).values():
+                    writer.writerows(_row(model, task) for task in group)
+        text = json.dumps(summary, indent=2, allow_nan=False) + "\n"
+        staged.enter_context(atomic_path(out / "summary.json")).write_text(text, encoding="ascii")
+        try:
+            page = render_report(results, summary, picture)
+        except BaseException:  # a long run keeps its figures even so
+            staged.close()
+            (out / "report.html").unlink(missing_ok=True)
+            raise
+        report = staged.enter_context(atomic_path(out / "report.html"))
+        report.write_text(page, encoding="utf-8", errors="backslashreplace")
     return summary
 
 

@@ -9,7 +9,7 @@ from cnaps.config import CONFIG_FILE
 from cnaps.storage import container
 from cnaps.storage.container import Tensors
 from cnaps.storage.models import MODEL_FILE
-from episodes.files import atomic_path
+from episodes.files import atomic_path, writing
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 LOG_FILE = "log.jsonl"
@@ -31,7 +31,7 @@ def check_unused(folder: Path) -> None:
         raise FileExistsError(f"{folder} is a file, and a run needs a folder")
     if any((folder / name).exists() for name in _FILES):
         raise FileExistsError(
-            f"{folder} already holds a run: resume it, overwrite it, or choose another folder"
+            f"{folder} already holds a run: choose another folder, or add --resume or --overwrite"
         )
 
 
@@ -76,7 +76,8 @@ class RunFolder:
             return Progress(**header["progress"]), tensors
 
     def log(self, **entry: Any) -> None:
-        with (self.folder / LOG_FILE).open("a", encoding="utf-8") as log:
+        path = self.folder / LOG_FILE
+        with writing(path), path.open("a", encoding="utf-8") as log:
             log.write(json.dumps(entry) + "\n")
 
     def checkpoint(self, progress: Progress, tensors: Tensors) -> None:

@@ -44,15 +44,29 @@ def test_a_disk_that_fills_at_any_write_leaves_whole_files(command, arguments, m
         room[:] = range(allowed)
         if arguments[0] == "train":
             shutil.rmtree("out")
-            command(*arguments, fails="No space left")
+            command(*arguments, fails="No space left on device: 'out/")
             room[:] = range(99)
             command(*arguments, "--resume")
             assert contents()["model.safetensors"] == whole["model.safetensors"]
         else:
             before = contents()
-            command(*arguments, "--overwrite", fails="No space left")
+            command(*arguments, "--overwrite", fails="No space left on device: 'out/")
             assert sum(data != before[name] for name, data in contents().items()) <= allowed
         assert contents().keys() == whole.keys()
+
+
+@pytest.mark.parametrize("arguments", ["evaluate"], indirect=True)
+def test_a_report_that_does_not_fit_leaves_all_of_the_old_evaluation(command, arguments, monkeypatch):
+    def fills(path, text, **options):
+        if path.suffix == ".html":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write_text(path, text, **options)
+
+    command(*arguments)
+    before, write_text = contents(), Path.write_text
+    monkeypatch.setattr(Path, "write_text", fills)
+    command(*arguments, "--overwrite", "--seed", 1, fails="out/report.html")
+    assert contents() == before
 
 
 def test_an_output_folder_that_cannot_be_written_is_named(command, arguments):
