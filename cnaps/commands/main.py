@@ -7,6 +7,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 
@@ -33,7 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(message)s", level=logging.WARNING if is_first_rank else logging.ERROR)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: logging.warning("%s", message)  # type: ignore[assignment]
+            warn_once = cache(partial(logging.warning, "%s"))
+            warnings.showwarning = lambda message, *_: warn_once(str(message))  # type: ignore[assignment]
             _run(command, arguments[1:])
     except (ValueError, OSError, ModuleNotFoundError) as error:
         print(f"cnaps {command}: error: {error}", file=sys.stderr)

@@ -48,6 +48,8 @@ def run(options: Predict, task: Task, inference: Inference, sampling: Sampling, 
             rows = label_queries(classifier, queries, inference)
             with tqdm(rows, "labelling", len(queries), unit="image", leave=False, disable=None) as bar:
                 write_table(out, columns(classifier, inference), gallery.watch(bar))
+            if not gallery.counts.total():
+                raise ValueError(f"no query could be read. The error column of {out} gives the reasons")
             say(f"Labelled {gallery.counts.total():,} of {len(queries):,} images: {out}")
     if gallery.unreadable:
         logger.warning("Unreadable: %d. The table's error column gives the reasons", gallery.unreadable)

@@ -161,6 +161,13 @@ def test_awkward_names_and_unreadable_queries(capsys, caplog):
     assert all(Path(row["path"]).exists() and isinstance(row["prediction_set"], list) for row in found)
 
 
+def test_a_run_that_labels_nothing_fails(capsys):
+    Path("broken.jpg").write_text("no image")
+    assert predict(ADAPT, "--query broken.jpg --out labels.csv") == 1
+    assert "no query could be read" in capsys.readouterr().err
+    assert table()[0]["error"].startswith("corrupt")
+
+
 def test_an_unreadable_example_stops_the_command_unless_skipped(capsys, caplog):
     Path("examples/cat/broken.png").write_text("no image")
     assert predict(ADAPT, LABEL) == 1
