@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from cnaps.commands.main import main
 
@@ -21,6 +22,12 @@ def blocks(page, language):
 @pytest.fixture
 def folder(tmp_path, birds, monkeypatch):
     (tmp_path / "birds").symlink_to(birds)
+    (tmp_path / "runs" / "demo").mkdir(parents=True)
+    (tmp_path / "runs" / "demo" / "characters").symlink_to(birds)
+    photos = {f"examples/{k}/{n}.jpg": f"test_{k}/{n}.png" for k in range(4) for n in range(3)}
+    for name, source in (photos | {"photos/IMG_0100.jpg": "test_1/9.png"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.open(birds / "test" / source).save(tmp_path / name)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     return tmp_path
