@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cnaps.networks.backbone import Backbone, Preprocessing, norm_names
+from cnaps.networks.linears import use_convolved_linears
 
 _STAGES = 4
 
@@ -20,6 +21,7 @@ class FilmDinov2(Backbone):
     def __init__(self, net: Any) -> None:
         self.patch = net.config.patch_size
         super().__init__(net, net.config.hidden_size, Preprocessing(image_size=8 * self.patch))
+        use_convolved_linears(net)
         self.map_widths = (self.width,) * (_STAGES + 1)
 
     def _blocks(self, stage: int) -> range:

@@ -6,17 +6,23 @@ frozen and FiLM lives in its norms, so the filters are transformed once for all 
 """
 
 import math
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from cnaps.networks.linears import is_plain_cpu_pass
+
 # Larger tiles round worse, and their transformed filters take more memory.
 _TILES = (2, 3, 4)
 _POINTS = (0, 1, -1, 2, -0.5)
-# With fewer channels or images, moving the data costs more than the saved multiplications.
-_MIN_CHANNELS = 128
+_CPU: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+_ZEN_5 = "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_vp2intersect", False)
+# With fewer channels or images, moving the data costs more than the saved multiplications. From Zen 5 on,
+# direct convolutions run at twice the rate of the matrix products here, so it takes more.
+_MIN_CHANNELS = 512 if _ZEN_5 else 128
 _MIN_IMAGES = 8
 
 
@@ -65,17 +71,8 @@ class WinogradConv2d(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        if (
-            torch.compiler.is_compiling()
-            or torch.jit.is_tracing()
-            or torch.is_autocast_enabled("cpu")
-            or not (
-                isinstance(input, Tensor) and input.is_cpu and input.dtype == weight.dtype == torch.float32
-            )
-            or input.ndim != 4
-            or weight.requires_grad
-            or weight is not self._parameters.get("weight")  # a Monte Carlo method has masked it
-        ):
+        masked = weight is not self._parameters.get("weight")  # by a Monte Carlo method
+        if masked or not is_plain_cpu_pass(input, weight) or input.ndim != 4:
             return super().forward(input)
         count, _, height, width = input.shape
         tile = min(_TILES, key=lambda m: math.ceil(height / m) * math.ceil(width / m) * (m + 2) ** 2)

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from cnaps.networks.backbone import Backbone, Preprocessing
 from cnaps.networks.dinov2 import FilmDinov2
+from cnaps.networks.linears import use_convolved_linears
 from cnaps.networks.resnet import FilmResNet, original_resnet
 from cnaps.parts import find_part, known_parts, part_name
 from cnaps.storage import original
@@ -178,6 +179,7 @@ def _timm(folder: Path) -> Backbone:
         net = create(dynamic_img_size=True, dynamic_img_pad=True)
     with torch.no_grad():
         width = net.eval()(torch.zeros(1, 3, size, size)).shape[1]
+    use_convolved_linears(net)
     backbone = Backbone(net, width, Preprocessing(size, mean, std))
     backbone.fixed_size = bool(config.get("fixed_input_size")) and not any_size
     return backbone

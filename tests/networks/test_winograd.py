@@ -12,7 +12,8 @@ from cnaps.uncertainty import DropConnect, MonteCarlo
 
 
 @pytest.fixture
-def conv():
+def conv(monkeypatch):
+    monkeypatch.setattr(winograd, "_MIN_CHANNELS", 128)
     torch.manual_seed(0)
     conv = nn.Conv2d(128, 130, 3, padding=1, bias=False).requires_grad_(False)
     winograd.use_winograd(conv)
