@@ -13,7 +13,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -62,8 +63,8 @@ def row(*cells: str, header: bool = False) -> None:
     print("\n" * header + f"| {' | '.join(cells)} |" + f"\n|{'---|' * len(cells)}" * header, flush=True)
 
 
-def both_models(checkout: Path, variant: str) -> tuple[Any, CNAPs]:
-    """The original's model with seeded weights, and ours with the same."""
+def original_model(checkout: Path, variant: str) -> Any:
+    """With seeded weights."""
     sys.path.insert(0, str(checkout / "src"))
     from model import Cnaps
 
@@ -78,10 +79,23 @@ def both_models(checkout: Path, variant: str) -> tuple[Any, CNAPs]:
         torch.save({"state_dict": backbone.state_dict()}, path)
         flags = {"feature_adaptation": adaptation, "batch_normalization": norm, "training_iterations": 1}
         original = Cnaps("cpu", False, argparse.Namespace(pretrained_resnet_path=path, **flags))
-        for module in original.modules():
-            getattr(module, "register_extra_weights", lambda: None)()
-        original.train().feature_extractor.eval()
+    for module in original.modules():
+        getattr(module, "register_extra_weights", lambda: None)()
+    original.train().feature_extractor.eval()
+    return original
+
+
+@contextmanager
+def checkpoint_of(original: Any) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "weights.pt")
         torch.save(original.state_dict(), path)
+        yield path
+
+
+def both_models(checkout: Path, variant: str) -> tuple[Any, CNAPs]:
+    original = original_model(checkout, variant)
+    with checkpoint_of(original) as path:
         return original, CNAPs.load(path)
 
 
@@ -104,11 +118,14 @@ def we_train(model: CNAPs, task: Episode, memory: Any = "auto") -> None:
 
 def against_original(options: argparse.Namespace) -> None:
     matrix, task = torch.randn(2048, 2048), task_of(100)
-    limit = 2 * 2048**3 / fastest(5, lambda: matrix @ matrix)[0]
-    print(
-        f"\nA float32 matrix product runs at {limit / 1e9:.0f} GFLOP/s on {torch.get_num_threads()} threads."
-    )
-    row("100 + 100 images", "original", "ours", "ratio", "share of that rate", "difference", header=True)
+    maps = torch.randn(32, 128, 42, 42).contiguous(memory_format=torch.channels_last)
+    convolve = partial(F.conv2d, maps, torch.randn(128, 128, 3, 3), padding=1)
+    product, convolution = fastest(5, lambda: matrix @ matrix, convolve)
+    rates = (2 * 2048**3 / product, 2 * 9 * 128 * maps.numel() / convolution)
+    limit = max(rates)
+    print(f"\nOn {torch.get_num_threads()} threads, in float32 GFLOP/s:", end=" ")
+    print(f"a matrix product {rates[0] / 1e9:.0f}, a direct convolution {rates[1] / 1e9:.0f}.")
+    row("100 + 100 images", "original", "ours", "ratio", "share of the limit", "difference", header=True)
     for variant in VARIANTS:
         original, ours = both_models(options.original, variant)
         answers: dict[str, Tensor] = {}
@@ -172,12 +189,13 @@ def _peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 
 
-def _training_peak(checkout: Path, memory: str) -> tuple[float, float]:
-    (original, ours), task = both_models(checkout, "FiLM"), task_of(400)
-    work = (
-        partial(original_trains, original) if memory == "original" else partial(we_train, ours, memory=memory)
-    )
-    return fastest(1, partial(work, task))[0], _peak_megabytes()
+def _training_peak(checkout: Path, checkpoint: Path, memory: str, chunk: int) -> tuple[float, float]:
+    if memory == "original":
+        work = partial(original_trains, original_model(checkout, "FiLM"))
+    else:
+        model = CNAPs.load(checkpoint)
+        model.chunk_size, work = chunk, partial(we_train, model, memory=memory)
+    return fastest(1, partial(work, task_of(400)))[0], _peak_megabytes()
 
 
 def _prediction_peak(count: int) -> tuple[float, float, float]:
@@ -193,10 +211,11 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def training_memory(options: argparse.Namespace) -> None:
-    row("training step, FiLM, 400 + 400", "time", "peak", header=True)
-    for memory in ("original", "recompute", "lite"):
-        seconds, peak = in_new_process(_training_peak, options.original, memory)
-        row(memory, f"{seconds:.0f} s", f"{peak / 1000:.2f} GB")
+    row("training step, FiLM, 400 + 400", "chunk", "time", "peak", header=True)
+    with checkpoint_of(original_model(options.original, "FiLM")) as checkpoint:
+        for memory, chunk in (("original", 400), ("recompute", 32), ("recompute", 16), ("lite", 32)):
+            seconds, peak = in_new_process(_training_peak, options.original, checkpoint, memory, chunk)
+            row(memory, str(chunk), f"{seconds:.0f} s", f"{peak / 1000:.2f} GB")
 
 
 def prediction_memory(options: argparse.Namespace) -> None:

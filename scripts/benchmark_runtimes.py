@@ -51,7 +51,7 @@ def runtimes(model: CNAPs, support: Tensor, labels: Tensor, scratch: Path) -> di
     direct = _Deployed(classifier).eval()
     for module in direct.modules():
         if type(module) is WinogradConv2d:
-            module.__class__ = nn.Conv2d
+            module.__class__ = nn.Conv2d  # type: ignore[assignment]
     compiled = torch.compile(direct, options={"freezing": True})
     exact, rounded = scratch / "float32.onnx", scratch / "int8.onnx"
     classifier.export(exact)

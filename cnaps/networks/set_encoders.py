@@ -35,6 +35,8 @@ class SetEncoder(nn.Module):
         chunks = (chunks or Chunks()).exact
         height, width = images[:1].shape[2:]
         size = min(chunks.size, max(1, _CACHED_VALUES // (SUMMARY_WIDTH * height * width)))
+        if chunks.recompute and torch.is_grad_enabled():
+            size = chunks.size  # a graph of many small parts fragments the heap
         parts: list[Callable[[], Tensor]] = [
             partial(images.__getitem__, part) for part in Chunks(size).slices(len(images))
         ]
