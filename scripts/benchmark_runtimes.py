@@ -23,7 +23,7 @@ from cnaps.networks.winograd import WinogradConv2d
 from cnaps.storage.onnx import _Deployed
 from episodes import Episodes, open_dataset
 
-WAY, SHOT, QUERY, BATCH = 10, 5, 16, 32
+WAY, SHOT, QUERY, BATCH = 10, 5, 12, 30
 # From uint8 images [N, 3, S, S] to probabilities [N, way].
 Runtime = Callable[[Tensor], Tensor]
 
