@@ -17,6 +17,8 @@ from cnaps.heads.base import Head, can_be_held_out
 
 _MIN_HELD_OUT = 4
 _PRIOR_STRENGTH = 2.0
+# A fit on a narrow range of ways has a noisy slope, so no steeper one than this is continued.
+_STEEPEST_WAY_SLOPE = -0.3
 
 
 class HeldOut(NamedTuple):
@@ -42,6 +44,7 @@ class Calibration:
         log_temperature: The part that all tasks share.
         regressions: By kind of task ("held_out" or "one_shot"): the "weights" and "bias" of the correction,
             and the "low" and "high" ends that each descriptor had in fitting, to which it is clamped.
+            The first descriptor is the log of the way, and it alone is followed past its high end.
         backbone_width: How many of the leading features are the backbone's own output. None means all.
     """
 
@@ -63,6 +66,9 @@ class Calibration:
             return math.exp(self.log_temperature)
         fit = {name: descriptors.new_tensor(values) for name, values in self.regressions[kind].items()}
         correction = descriptors.clamp(fit["low"], fit["high"]) @ fit["weights"] + fit["bias"]
+        # More classes share the same range of logits, and go on needing a lower temperature.
+        more_classes = (descriptors[0] - fit["high"][0]).clamp(min=0)
+        correction += more_classes * fit["weights"][0].clamp(_STEEPEST_WAY_SLOPE, 0)
         return math.exp(self.log_temperature + float(correction))
 
     def describe(self, features: Tensor, targets: Tensor, held_out: HeldOut) -> tuple[str, Tensor]:

@@ -66,6 +66,26 @@ def test_a_temperature_for_each_task_beats_one_for_all_on_new_tasks(fitted, shot
     assert losses["task"] < 0.98 * losses["global"]
 
 
+@pytest.mark.parametrize(("slope", "continued"), [(-0.2, -0.2), (-2.0, -0.3), (0.5, 0.0)])
+def test_only_a_gentle_fall_with_the_way_is_followed_past_the_fitted_range(slope, continued):
+    fit = {"weights": [slope, 1.0], "bias": [0.0], "low": [1.0, 0.0], "high": [2.0, 1.0]}
+    temperature = Calibration(0.0, {"kind": fit}).temperature_of("kind", torch.tensor([4.0, 9.0]))
+    assert math.log(temperature) == pytest.approx(2 * slope + 1 + 2 * continued)
+
+
+@pytest.mark.parametrize("shot", [1, 4])
+@torch.no_grad()
+def test_tasks_with_more_classes_than_any_in_fitting_get_a_lower_temperature(fitted, shot):
+    generator, head, calibration = torch.Generator().manual_seed(2), RidgeHead(48), fitted["task"]
+    features, columns, size = clusters(1.5, generator, way=60, shot=shot)
+    support = features[:size], F.one_hot(columns[:size]).float()
+    logits = head.logits(head.fit(*support), features[size:])
+    kind, descriptors = calibration.describe(*support, HeldOut.of(head, *support))
+    descriptors[0] = math.log(8)
+    at_the_edge = F.cross_entropy(logits / calibration.temperature_of(kind, descriptors), columns[size:])
+    assert F.cross_entropy(logits / calibration.temperature(head, *support), columns[size:]) < at_the_edge
+
+
 @pytest.mark.parametrize("columns", [[0, 1], [0, 0, 1], [0, 1] * 4])
 @pytest.mark.parametrize("spread", [0, 1])
 def test_odd_support_sets_get_a_usable_temperature_that_survives_json(fitted, columns, spread):
