@@ -61,6 +61,7 @@ def runtimes(model: CNAPs, support: Tensor, labels: Tensor, scratch: Path) -> di
         SupportImages(support),
         op_types_to_quantize=["Conv", "Add", "Relu", "MaxPool"],
         per_channel=True,
+        reduce_range=True,  # without VNNI instructions, sums of 8-bit weights saturate
         activation_type=quantization.QuantType.QUInt8,
     )
     return {
