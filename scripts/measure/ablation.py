@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from shared import SEEN, UNSEEN, print_table
+from shared import SEEN, five_shot_tests, print_table
 
 from cnaps import CNAPs
 from cnaps.config import Inference
@@ -42,9 +42,8 @@ def accuracies(options: argparse.Namespace, parts: dict[str, Any]) -> np.ndarray
         seen = [open_dataset(options.data / name, "train") for name in SEEN]
         episodes = Episodes(seen, (5, 8), (1, 3), 2, image_size=84)
         model = train(CNAPs(**parts), episodes, run, Recipe(steps=options.steps), resume=True)
-        tests = [open_dataset(options.data / name, "test") for name in SEEN + UNSEEN]
         evaluation = Evaluation({"": model}, Inference())
-        evaluation.add([Episodes(dataset, 10, 5, 5, length=options.tasks) for dataset in tests])
+        evaluation.add(five_shot_tests(options.data, options.tasks))
         path.write_text(json.dumps([task.correct.mean() for task in evaluation.results[""]]))
     return 100 * np.reshape(json.loads(path.read_text()), (-1, options.tasks))
 

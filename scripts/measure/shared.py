@@ -1,14 +1,22 @@
 """The benchmark's datasets, and Markdown tables, for the scripts in this folder."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from episodes import Episodes, open_dataset
+
 SEEN = ("omniglot", "quickdraw", "vgg_flower", "caltech101", "plankton", "cifar100")
 UNSEEN = ("traffic_sign", "mnist", "dtd", "cu_birds")
 GROUPS = {name: (name,) for name in SEEN + UNSEEN} | {"**seen**": SEEN, "**unseen**": UNSEEN}
+
+
+def five_shot_tests(data: Path, tasks: int) -> list[Episodes]:
+    """10-way 5-shot tasks from each dataset's test classes, the seen datasets first."""
+    return [Episodes(open_dataset(data / name, "test"), 10, 5, 5, length=tasks) for name in SEEN + UNSEEN]
 
 
 def mean_of(rows: dict[str, Any], datasets: Sequence[str], key: str) -> float:

@@ -1,13 +1,15 @@
 """How much does a shipped model lose when every task gets the same `z_G`, the mean over training tasks?
 
-python scripts/measure/task_dependence.py DATA resnet18
+    python scripts/measure/task_dependence.py DATA resnet18
+
+It prints the rows of docs/results.md.
 """
 
 import argparse
 from pathlib import Path
 
 import torch
-from shared import GROUPS, SEEN, UNSEEN, gain, mean_of, print_table
+from shared import GROUPS, SEEN, five_shot_tests, gain, mean_of, print_table
 
 from cnaps import CNAPs
 from cnaps.config import SHIPPED, Inference
@@ -43,8 +45,7 @@ def main() -> None:
     options = parser.parse_args()
     models = {"mean": with_mean_summary(options.model, options.data), "own": CNAPs.pretrained(options.model)}
     evaluation = Evaluation(models, Inference())
-    tests = [open_dataset(options.data / name, "test") for name in SEEN + UNSEEN]
-    evaluation.add([Episodes(dataset, 10, 5, 5, length=options.tasks) for dataset in tests])
+    evaluation.add(five_shot_tests(options.data, options.tasks))
     mean, own = (entry["datasets"] for entry in summarise(evaluation.results)["models"].values())
     print_table(
         ["dataset", "mean `z_G`", "the task's `z_G`", "gain"],
