@@ -7,6 +7,8 @@ import argparse
 import os
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -43,10 +45,13 @@ def write_photos(folder: Path, count: int) -> list[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     grain = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*_PHOTO[::-1], 3), np.uint8))
     paths = [folder / f"{number}.jpg" for number in range(count)]
-    for number, path in enumerate(paths):
-        if not path.exists():
-            clouds = Image.fromarray(np.random.default_rng(number).integers(0, 256, (6, 8, 3), np.uint8))
-            Image.blend(clouds.resize(_PHOTO), grain, 0.06).save(path, quality=90)
+
+    def write(number: int) -> None:
+        clouds = Image.fromarray(np.random.default_rng(number).integers(0, 256, (6, 8, 3), np.uint8))
+        Image.blend(clouds.resize(_PHOTO), grain, 0.06).save(paths[number], quality=90)
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(write, [number for number, path in enumerate(paths) if not path.exists()]))
     return paths
 
 

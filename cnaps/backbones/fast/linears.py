@@ -13,7 +13,7 @@ from torch import Tensor, nn
 _PROCESSORS = Path("/proc/cpuinfo")
 _CONVOLUTION_IS_FASTER = (
     torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     and _PROCESSORS.is_file()
     and b"AuthenticAMD" in _PROCESSORS.read_bytes()
 )
