@@ -159,7 +159,7 @@ class Task:
         )
         changes = {"pixels": None, "origins": None, "untuned": None} | changes
         task = self._with(replace(old, features=features, targets=targets, context=context, **changes))
-        task.labelling = labelling
+        task.labelling, task.most_film = labelling, self.most_film and self.most_film._replace(features=None)
         return task
 
     def after_steps(self, steps: int, seed: int) -> Self:
@@ -172,11 +172,12 @@ class Task:
     def at_size(self, side: int) -> Self:
         """The task on images that are averaged down to this side, with a head for those."""
         support = self.kept_support("an early exit")
-        embedder, amount = self.most_film or (self.embedder, support.context.amount)
-        embedder = embedder.at_size(side)
+        embedder, amount, features = self.most_film or (self.embedder, support.context.amount, None)
         if support.pixels is None or self.reads_features or embedder.frozen.fixed_size:
             raise ValueError("early exits need the support images, and a backbone that takes smaller ones")
-        features = embedder.embed(support.pixels, self.chunks.exact, self.cache)
+        if features is None or embedder.side != side:
+            embedder = embedder.at_size(side)
+            features = embedder.embed(support.pixels, self.chunks.exact, self.cache)
         context = support.context._replace(image_size=side, amount=amount)
         task = self._with(replace(support, features=features, context=context, untuned=None, pile=None))
         task.embedder = embedder

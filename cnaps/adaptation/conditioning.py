@@ -4,9 +4,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from cnaps.adaptation.copies import Contents, distinct_examples
+from cnaps.adaptation.early_exit import exit_side
 from cnaps.adaptation.support import FittedSupport, Origins
 from cnaps.backbones.base import Backbone, Film, StageInputs
 from cnaps.encoders import SupportSet
@@ -18,6 +19,9 @@ from cnaps.generators.taps import TapNetwork
 from cnaps.heads import Head
 from cnaps.heads.base import Context
 from cnaps.uncertainty.calibration import Calibration
+
+# On validation domains, FiLM never won at the full size when its merit at half the size was this far behind.
+_HOPELESS = 1.0
 
 
 def without_copies(
@@ -44,10 +48,14 @@ class Candidate(NamedTuple):
 
 
 class MostFilm(NamedTuple):
-    """The backbone under the largest amount. Small images need it even where full ones are better without."""
+    """The backbone under the largest amount. Small images need it even where full ones are better without.
+
+    `features` [N, d] are the examples' under this embedder, if they are known.
+    """
 
     embedder: Embedder
     amount: float
+    features: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -69,20 +77,29 @@ class Conditioning:
         """The amount of the generator's FiLM that suits the support set best. A tie goes to the first."""
         if len(amounts) == 1:
             return self.under(amounts[0]), None
-        candidates = {amount: self.under(amount) for amount in amounts}
+        first, most, small = self.under(amounts[0]), max(amounts), None
+        if amounts[0] == 0 and (side := exit_side(self.examples.backbone, self.context.image_size)):
+            # The early exit needs this small pass anyway, and it often spares the full ones.
+            embedder, support = self.under(most, side)
+            small = MostFilm(embedder, most, support.features)
+            if support.merit() < first.support.merit() - _HOPELESS:
+                return first, small
+        candidates = {amounts[0]: first} | {amount: self.under(amount) for amount in amounts[1:]}
         best = max(candidates.values(), key=lambda candidate: candidate.support.merit())
-        return best, MostFilm(candidates[max(amounts)].embedder, max(amounts))
+        return best, small or MostFilm(candidates[most].embedder, most)
 
-    def under(self, amount: float) -> Candidate:
+    def under(self, amount: float, side: int | None = None) -> Candidate:
+        """With `side`, the images are averaged down, and are judged as if they had their full size."""
         examples, z = self.examples, self.context.z
         backbone, head = self.head.tune(examples.backbone, self.pixels, examples.targets)
         embedder = self._embedder(backbone)
+        embedder.side = side
 
         def generate(inputs: StageInputs) -> Iterator[list[Film]]:
             for stage in () if z is None else self.generator.generate(z, inputs):
                 yield [_scaled(Film(*pair), amount) for pair in stage]
 
-        is_frozen = backbone is examples.backbone and not self.blend_weights
+        is_frozen = backbone is examples.backbone and not self.blend_weights and side is None
         if is_frozen and head.reads_views and (amount == 0 or z is None or not self.generator.adapts):
             features = examples.views  # the set encoder may have computed them already
         else:

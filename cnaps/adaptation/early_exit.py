@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Self
 import torch
 from torch import Tensor
 
+from cnaps.backbones.base import Backbone
 from cnaps.features.embedder import Embedder
 from cnaps.heads.distances import class_directions
 from cnaps.heads.layer import HeadLayer
@@ -55,10 +56,8 @@ class EarlyExit:
     @classmethod
     def of(cls, task: Task) -> Self | None:
         """None unless the task is fast, and its examples show that an exit saves work."""
-        full, side = task.support, task.preprocessing.image_size // 2
-        if not task.embedder.frozen.is_fast or task.embedder.frozen.fixed_size or side < _SMALLEST_SIDE:
-            return None
-        if full is None or full.pixels is None or len(full.held_out.columns) < _FEWEST_EXAMPLES:
+        full, side = task.support, exit_side(task.embedder.frozen, task.preprocessing.image_size)
+        if not side or full is None or full.pixels is None or len(full.held_out.columns) < _FEWEST_EXAMPLES:
             return None
         # A pile helps only the full head, and a network that was tuned on the examples would flatter them.
         if full.pile is not None or full.untuned or full.general_head.tunes_backbone or task.is_customised:
@@ -102,6 +101,12 @@ class EarlyExit:
         embedder.side = task.preprocessing.image_size // 2
         head = HeadLayer(task.head.logits, values, task.head.novelty)
         return cls(embedder, head, tensors["directions"].to(device), *tensors["rule"].tolist())
+
+
+def exit_side(backbone: Backbone, image_size: int) -> int | None:
+    """The side of the small pass's images, or None where there is no such pass."""
+    side = image_size // 2
+    return side if backbone.is_fast and not backbone.fixed_size and side >= _SMALLEST_SIDE else None
 
 
 def margins(logits: Tensor) -> Tensor:
