@@ -16,6 +16,7 @@ from cnaps.adaptation.support import FittedSupport, one_hot
 from cnaps.adaptation.tuning import tuned
 from cnaps.backbones import opening
 from cnaps.backbones.base import Backbone, Film
+from cnaps.backbones.fast.merging import use_merging
 from cnaps.backbones.fast.speedups import fast_version
 from cnaps.compute.chunks import Chunks
 from cnaps.compute.devices import chunk_size_on, without_autocast
@@ -228,6 +229,7 @@ class Task:
             "preprocessing": asdict(self.preprocessing),
             "noise": self.noise.to_dict(),
             "fast": self.embedder.frozen.is_fast,
+            "merges_tokens": self.embedder.frozen.merges_tokens,
         }
         tensors = with_prefix("backbone", weights) | with_prefix("embedder", self.embedder.task_values())
         return header, tensors | with_prefix("head", self.head.values)
@@ -247,6 +249,8 @@ class Task:
         frozen = snapshot_of(opened).to(like)  # the caller's backbone stays where it is
         if header.get("fast"):
             frozen = fast_version(frozen)
+            if header.get("merges_tokens", True):  # as all did before files said so
+                use_merging(frozen)
         embedder = Embedder.from_task_values(frozen, own, runs_in_half("auto", frozen))
         kind = FeatureHead if reads_features else find_part(Head, header["head"])
         return cls(

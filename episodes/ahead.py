@@ -15,7 +15,7 @@ from episodes.images import LazyImage
 T = TypeVar("T")
 
 # Each thread may hold a whole photo.
-_MAX_THREADS = 8
+_MAX_THREADS = 16
 
 
 def decode_soon(decode: Callable[[Any], T], images: Tensor | Sequence[Any]) -> Callable[[], list[T]]:

@@ -220,7 +220,8 @@ def resize_image(image: Image.Image, size: int, resize: str = "antialias") -> to
             pixels[None].float(), size, mode="bilinear", align_corners=True
         )
         pixels = batch[0].round().to(torch.uint8)
-    return pixels.contiguous()
+    # NumPy copies, since torch would start a team of threads inside each decoding thread.
+    return torch.from_numpy(np.ascontiguousarray(pixels.numpy()))
 
 
 def resize_all(images: list[Image.Image], size: int | None, resize: str) -> torch.Tensor | list[Image.Image]:

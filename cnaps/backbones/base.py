@@ -60,6 +60,9 @@ class Backbone(Part, nn.Module):
     is_fast: bool = False
     """Whether this is a `fast_version`, whose features differ a little from the plain ones."""
 
+    merges_tokens: bool = False
+    """Whether a `fast_version` merges tokens, as that of a classifier file of version 2 does."""
+
     rounding: str | None = None
     """The coarser number format of a `fast_version`'s linear layers, which depends on the processor."""
 

@@ -29,7 +29,8 @@ def identity(backbone: Backbone) -> str:
     """
     tensors = [*backbone.parameters(), *backbone.buffers()]
     kind = (type(backbone).__qualname__, part_arguments(backbone), backbone.stages, tensors[0].dtype)
-    digest = hashlib.sha256(repr((*kind, "fast", backbone.rounding) if backbone.is_fast else kind).encode())
+    mode = ("fast", backbone.rounding, backbone.merges_tokens) if backbone.is_fast else ()
+    digest = hashlib.sha256(repr((*kind, *mode)).encode())
     for tensor in tensors:
         flat = tensor.detach().reshape(-1)
         digest.update(_bytes(flat[:: len(flat) // _SAMPLED | 1]))

@@ -16,6 +16,8 @@ _STOCK = Preprocessing(224, resize="crop-bicubic")
 class FilmDinov2(StagedTransformer):
     """A `Dinov2Model` or `Dinov2WithRegistersModel`. Its features are the class token."""
 
+    has_plain_blocks = True
+
     def __init__(self, net: Any, preprocessing: Preprocessing) -> None:
         config, blocks = net.config, block_list_name(net)
         super().__init__(net, preprocessing, blocks, "layernorm", config.patch_size, config.hidden_size)

@@ -13,9 +13,6 @@ from episodes.preprocessing import Preprocessing
 class FilmDinov3(StagedTransformer):
     """A `DINOv3ViTModel`. Its features are the class token."""
 
-    # Every block rotates each patch by its place, which a merged token doesn't have.
-    can_merge_tokens = False
-
     def __init__(self, net: Any, preprocessing: Preprocessing) -> None:
         config, blocks = net.config, block_list_name(net)
         super().__init__(net, preprocessing, blocks, "norm", config.patch_size, config.hidden_size)

@@ -16,6 +16,7 @@ class FilmSiglip(StagedTransformer):
     """A `SiglipVisionModel` of the transformers library. Its features come from its attention head."""
 
     prefix_tokens = 0
+    has_plain_blocks = True
 
     def __init__(self, net: Any, preprocessing: Preprocessing) -> None:
         config, tower = net.config, getattr(net, "vision_model", net)  # wrapped in older releases

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -33,11 +32,11 @@ class StagedTransformer(Backbone):
     prefix_tokens = 1
     """How many tokens come before the patches: the class token, then any registers."""
 
-    can_merge_tokens = True
-    """Whether the blocks work on any set of tokens, and not only on a whole grid."""
+    has_plain_blocks = False
+    """Whether a block is only self-attention and an MLP, each after a norm, from the transformers library."""
 
-    shortcut: Callable[[int, Callable[[Tensor], Tensor], Tensor], Tensor] | None = None
-    """A quicker way through a stage, given its index, what runs its blocks, and their input."""
+    shortcut: Callable[["StagedTransformer", int, Tensor], Tensor] | None = None
+    """A quicker way to do `run_blocks`."""
 
     def __init__(
         self,
@@ -82,8 +81,7 @@ class StagedTransformer(Backbone):
         return self.tokens(images)
 
     def stage(self, index: int, activations: Tensor) -> Tensor:
-        blocks = partial(self._run_blocks, index)
-        activations = self.shortcut(index, blocks, activations) if self.shortcut else blocks(activations)
+        activations = (self.shortcut or type(self).run_blocks)(self, index, activations)
         if index < STAGES - 1:
             return activations
         return self.net.get_submodule(self.final_norm_name)(activations)
@@ -114,7 +112,7 @@ class StagedTransformer(Backbone):
     def shrink(self, images: Tensor) -> Tensor:
         return averaged_to(images, 4 * self.patch)
 
-    def _run_blocks(self, stage: int, tokens: Tensor) -> Tensor:
+    def run_blocks(self, stage: int, tokens: Tensor) -> Tensor:
         for name in self.block_names(stage):
             tokens = self.run_block(self.net.get_submodule(name), tokens)
         return tokens

@@ -13,6 +13,8 @@ from episodes.preprocessing import Preprocessing
 class FilmVit(StagedTransformer):
     """A `ViTModel`. Its features are the class token, through the pooler if it has one."""
 
+    has_plain_blocks = True
+
     def __init__(self, net: Any, preprocessing: Preprocessing) -> None:
         config, blocks = net.config, block_list_name(net)
         width = net.pooler and net.pooler.dense.out_features

@@ -240,7 +240,8 @@ class Embedder(nn.Module):
         return self.backbone.as_map(state.activations).mean((2, 3)).to(state.tapped.dtype)
 
     def _features(self, state: _Pass) -> Tensor:
-        final = self.backbone.pool(state.activations).to(state.tapped.dtype)
+        with self._autocast(state.activations):
+            final = self.backbone.pool(state.activations).to(state.tapped.dtype)
         if self.views:
             return torch.cat([F.normalize(final), state.tapped], dim=1)
         if not self.taps:

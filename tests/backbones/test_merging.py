@@ -1,16 +1,17 @@
-"""Merged tokens against the plain path."""
+"""Merged tokens, which the fast classifiers of file version 2 need, against the plain path."""
 
 import pytest
 import torch
 from torch.nn import functional as F
 
-from cnaps import Classifier, CNAPs
+from cnaps import Classifier, CNAPs, FeatureCache
 from cnaps.backbones.fast import speedups
 from cnaps.backbones.fast.kernels import QuickKernels
-from cnaps.backbones.fast.merging import merged
+from cnaps.backbones.fast.merging import merged, use_merging
 from cnaps.backbones.opening import open_backbone
+from cnaps.storage import container
 from tests.backbones.test_speedups import gap
-from tests.backbones.test_transformers import LABELS, MAIN
+from tests.backbones.test_transformers import LABELS
 
 
 @pytest.fixture(autouse=True)
@@ -49,28 +50,35 @@ def test_a_group_draws_the_attention_of_its_copies(half):
         assert gap(F.scaled_dot_product_attention(*inputs), expected) < (0.03 if half else 1e-5)
 
 
-@pytest.mark.parametrize("name", ["dinov2", *MAIN])
+@pytest.mark.parametrize("name", ["dinov2", "siglip", "clip", "vit"])
 def test_merging_copies_changes_nothing(family, name):
     plain = open_backbone(family(name)[0])
     fast, width, lengths = speedups.fast_version(plain), plain.map_widths[-1], []
+    use_merging(fast)
     block = fast.net.get_submodule(fast.block_names(3)[0])
     block.register_forward_pre_hook(lambda _, given: lengths.append(given[0].shape[1]))
     copies = (torch.arange(196) // 4) ** 2 // 100  # runs of different lengths
     tokens = torch.cat([-randn(2, plain.prefix_tokens, width), randn(2, 24, width)[:, copies]], 1)
     torch.testing.assert_close(fast.stage(3, tokens), plain.stage(3, tokens), atol=2e-3, rtol=0)
     fast.stage(3, tokens[:, : plain.prefix_tokens + 64])
-    assert lengths == [plain.prefix_tokens + (196 if name == "dinov3" else 118), plain.prefix_tokens + 64]
+    assert lengths == [plain.prefix_tokens + 118, plain.prefix_tokens + 64]
 
 
-def test_a_merging_classifier_is_saved_and_sampled(tiny_dinov2, tmp_path):
-    model, images = CNAPs(tiny_dinov2, image_size=56), randn(6, 3, 56, 56).sigmoid()
-    plain = model.adapt(images, LABELS).embed(images)
-    model.fast = True
-    classifier = model.adapt(images, LABELS)
-    assert 1e-4 < gap(classifier.embed(images), plain) < 0.1
-    classifier.save(tmp_path / "it")
+def test_only_an_old_fast_classifier_merges_and_it_goes_on_when_saved_or_exported(tiny_dinov2, tmp_path):
+    model, images = CNAPs(tiny_dinov2, "none", "ridge", image_size=56), randn(6, 3, 56, 56).sigmoid()
+    plain, model.fast = model.adapt(images, LABELS).embed(images), True
+    model.adapt(images, LABELS).save(tmp_path / "new")
+    header, tensors = container.read(tmp_path / "new", "classifier")
+    del header["merges_tokens"]
+    container.write(tmp_path / "old", "classifier", header, tensors)
+    new, old = Classifier.load(tmp_path / "new"), Classifier.load(tmp_path / "old")
+    new.task.cache = old.task.cache = FeatureCache()
+    assert gap(new.embed(images), plain) < 1e-5 < gap(old.embed(images), plain) < 0.1
+
+    old.save(tmp_path / "again")
     for samples in (1, 3):
-        answers = (
-            each.predict(images, samples).probs for each in (classifier, Classifier.load(tmp_path / "it"))
-        )
+        answers = (each.predict(images, samples).probs for each in (old, Classifier.load(tmp_path / "again")))
         torch.testing.assert_close(*answers)
+    pytest.importorskip("onnxruntime")
+    old.export(tmp_path / "it.onnx")
+    assert b"TopK" in (tmp_path / "it.onnx").read_bytes()

@@ -180,12 +180,14 @@ def test_each_processor_gets_its_rounding_for_narrow_and_wide_layers(
     monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: vnni)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: bfloat16)
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: bfloat16, raising=False)
+    monkeypatch.setattr(speedups, "_HAS_SLOW_INTEGERS", False)
     assert [speedups.quickest_rounding(channels) for channels in (384, 768)] == expected
+    monkeypatch.setattr(speedups, "_HAS_SLOW_INTEGERS", True)
+    assert speedups.quickest_rounding(768) != "int8"
 
 
 @pytest.mark.parametrize("name", ["dinov2", *MAIN, "resnet", "conv4"])
-def test_a_fast_backbones_gradients_reach_every_film_value(family, tiny_resnet, name, rounding, monkeypatch):
-    monkeypatch.setattr(speedups, "_FEWEST_MERGED", 0)
+def test_a_fast_backbones_gradients_reach_every_film_value(family, tiny_resnet, name, rounding):
     plain = open_backbone({"resnet": tiny_resnet, "conv4": "conv4"}.get(name) or family(name)[0])
     fast, gradients = speedups.fast_version(plain), []
     for backbone in (plain, fast):
@@ -217,16 +219,14 @@ def test_examples_and_queries_get_the_same_arithmetic(family, tmp_path, product)
 
 
 @pytest.mark.parametrize("rounding", ["bfloat16"], indirect=True)
-def test_a_fast_classifier_exports_in_floats_and_still_merges(tiny_dinov2, tmp_path, monkeypatch, product):
+def test_a_fast_classifier_exports_in_floats(tiny_dinov2, tmp_path, product):
     runtime = pytest.importorskip("onnxruntime")
-    monkeypatch.setattr(speedups, "_FEWEST_MERGED", 0)
     model, images = CNAPs(tiny_dinov2, "none", "ridge"), photos()
     model.fast = True
     classifier = model.adapt(images, LABELS)
     classifier.export(tmp_path / "it.onnx")
     (probs,) = runtime.InferenceSession(tmp_path / "it.onnx").run(["probs"], {"images": images.numpy()})
     np.testing.assert_allclose(probs, classifier.predict(images).probs, atol=0.05)
-    assert b"TopK" in (tmp_path / "it.onnx").read_bytes()
 
 
 def test_weights_are_rounded_once_until_they_change(tiny_dinov2, monkeypatch, product):

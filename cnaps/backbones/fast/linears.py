@@ -1,7 +1,7 @@
 """Frozen linear layers on the CPU, as 1×1 convolutions.
 
-PyTorch multiplies float32 matrices with MKL and convolves with oneDNN. On recent AMD processors, oneDNN is
-about twice as fast at the same sums. On Intel's, MKL is faster.
+PyTorch multiplies float32 matrices with MKL and convolves with oneDNN. On AMD processors, oneDNN does the
+same sums sooner: by a fifth with AVX2, and in half the time with AVX-512. On Intel's, MKL is faster.
 """
 
 from pathlib import Path
@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_PROCESSORS = Path("/proc/cpuinfo")
+_DESCRIPTION = Path("/proc/cpuinfo")
+PROCESSOR = _DESCRIPTION.read_bytes() if _DESCRIPTION.is_file() else b""
 _CONVOLUTION_IS_FASTER = (
     torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    and _PROCESSORS.is_file()
-    and b"AuthenticAMD" in _PROCESSORS.read_bytes()
+    and b"AuthenticAMD" in PROCESSOR
 )
 # With fewer, rearranging the weight costs more than the faster product saves.
 _MIN_ROWS = 256

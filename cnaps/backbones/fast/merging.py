@@ -1,6 +1,8 @@
-"""Running a transformer's blocks on fewer tokens, by merging those that are alike (after Bolya et al. 2023).
+"""Token merging (after Bolya et al. 2023), for the fast classifiers of file version 2 alone.
 
-Each token then adds its group's residual to its own value, so the views still read a whole map.
+It saves under a tenth of a pass, so new tasks don't merge. But those files' heads were fitted to merged
+features, and would change about one label in a hundred without. Each token adds its group's residual to its
+own value, so the views still read a whole map.
 """
 
 from typing import NamedTuple
@@ -8,8 +10,28 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# A round that merges more has to take poor pairs.
-_SHARE_PER_ROUND = 0.3
+from cnaps.backbones.base import Backbone
+from cnaps.backbones.fast.kernels import QuickKernels
+from cnaps.backbones.transformer import STAGES, StagedTransformer
+
+# The share of its patches that the last stage runs on, the fewest that are merged, and the most in a round.
+_KEPT, _FEWEST_MERGED, _SHARE_PER_ROUND = 0.6, 196, 0.3
+
+
+def use_merging(backbone: Backbone) -> None:
+    """Switch a `fast_version`, in place."""
+    if isinstance(backbone, StagedTransformer):
+        backbone.merges_tokens, backbone.shortcut = True, _merging_stage
+
+
+def _merging_stage(backbone: StagedTransformer, stage: int, tokens: Tensor) -> Tensor:
+    prefix = backbone.prefix_tokens
+    if stage < STAGES - 1 or (patches := tokens.shape[1] - prefix) < _FEWEST_MERGED:
+        with QuickKernels():
+            return backbone.run_blocks(stage, tokens)
+    groups = merged(tokens, prefix + round(_KEPT * patches), prefix)
+    with QuickKernels(groups.sizes):
+        return tokens + groups.spread(backbone.run_blocks(stage, groups.tokens) - groups.tokens)
 
 
 class Groups(NamedTuple):

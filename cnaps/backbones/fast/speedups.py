@@ -1,11 +1,8 @@
 """Every speed-up of a backbone is applied here.
 
-`speed_up` and `pass_size` change results by float32 rounding alone, and are always on. `fast_version` merges
-tokens and rounds more coarsely, and is what `fast` turns on.
+`speed_up` and `pass_size` change results by the rounding of the chosen precision alone, and are always on.
+`fast_version` rounds more coarsely, and is what `fast` turns on.
 """
-
-from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +10,14 @@ from torch.nn import functional as F
 
 from cnaps.backbones.base import Backbone
 from cnaps.backbones.digests import identity
+from cnaps.backbones.fast.fused import fused_stage
 from cnaps.backbones.fast.int8 import Int8Product
 from cnaps.backbones.fast.kernels import QuickKernels
-from cnaps.backbones.fast.linears import ConvolvedLinear, use_convolved_linears
-from cnaps.backbones.fast.merging import merged
+from cnaps.backbones.fast.linears import PROCESSOR, ConvolvedLinear, use_convolved_linears
 from cnaps.backbones.fast.rounded import HalfProduct, use_product
 from cnaps.backbones.fast.winograd import use_winograd
 from cnaps.backbones.resnet import FilmResNet
-from cnaps.backbones.transformer import STAGES, StagedTransformer
+from cnaps.backbones.transformer import StagedTransformer
 from cnaps.compute.sharing import snapshot_of
 
 # The activations of this many tokens fit in a core's cache.
@@ -30,11 +27,8 @@ _MORE_IN_BFLOAT16 = 4
 # The first blocks stay in floats under int8.
 _FLOAT_BLOCKS = 1
 _WIDE = 768
-# The share of its patches that the last stage runs on, and the fewest that are merged. That saves at most
-# about a tenth of a pass, but the heads of saved classifiers were fitted to these features. Merging earlier
-# or further costs accuracy on fine-grained classes.
-_KEPT = 0.6
-_FEWEST_MERGED = 196
+# Before Zen 3, which brought VAES, AMD's processors multiply bytes no quicker than floats.
+_HAS_SLOW_INTEGERS = b"AuthenticAMD" in PROCESSOR and b" vaes" not in PROCESSOR
 
 
 def quickest_rounding(channels: int = 0) -> str | None:
@@ -46,6 +40,8 @@ def quickest_rounding(channels: int = 0) -> str | None:
     has_bfloat16 = vectors == "AVX512" and torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001
     if has_bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported():  # noqa: SLF001
         return "bfloat16"
+    if _HAS_SLOW_INTEGERS:
+        return None
     # With AVX-512 but no VNNI, int8 is so little quicker than float32 that only wide layers gain.
     return "int8" if vectors == "AVX2" or torch.cpu._is_vnni_supported() or channels >= _WIDE else None  # noqa: SLF001
 
@@ -56,6 +52,8 @@ def speed_up(backbone: Backbone) -> None:
         use_winograd(backbone.net)
     elif backbone.origin and backbone.origin.sha256:
         use_convolved_linears(backbone.net)
+        if isinstance(backbone, StagedTransformer):
+            backbone.shortcut = fused_stage
 
 
 def pass_size(backbone: Backbone, images: Tensor) -> int:
@@ -100,21 +98,14 @@ def fast_version(backbone: Backbone) -> Backbone:
             use_product(layer, HalfProduct(layer))
     elif fast.rounding == "int8":
         _use_int8(fast)
-    fast.shortcut = partial(quick_stage, fast.prefix_tokens, fast.can_merge_tokens)
+    if weight.is_cpu:
+        fast.shortcut = _quick_stage
     return fast
 
 
-def quick_stage(
-    prefix: int, may_merge: bool, stage: int, blocks: Callable[[Tensor], Tensor], tokens: Tensor
-) -> Tensor:
-    """Merging shifts the features, so it is the same on every machine and in an export."""
-    patches = tokens.shape[1] - prefix
-    if not (may_merge and stage == STAGES - 1 and patches >= _FEWEST_MERGED):
-        with QuickKernels():
-            return blocks(tokens)
-    groups = merged(tokens, prefix + round(_KEPT * patches), prefix)
-    with QuickKernels(groups.sizes):
-        return tokens + groups.spread(blocks(groups.tokens) - groups.tokens)
+def _quick_stage(backbone: StagedTransformer, stage: int, tokens: Tensor) -> Tensor:
+    with QuickKernels():
+        return backbone.run_blocks(stage, tokens)
 
 
 def _linears(backbone: StagedTransformer, first_block: int = 0) -> list[nn.Linear]:
