@@ -21,6 +21,7 @@ from functools import partial
 from pathlib import Path
 from timeit import Timer
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,9 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from cnaps import CNAPs, FeatureCache
+from cnaps.backbones import Backbone
 from cnaps.backbones.fast import speedups
+from cnaps.backbones.fast.merging import use_merging
 from cnaps.backbones.resnet import original_resnet
 from cnaps.config.settings import SHIPPED
 from cnaps.training import Recipe
@@ -186,21 +189,30 @@ def sampling(options: argparse.Namespace) -> None:
 
 
 @torch.no_grad()
+def _with_stock(backbone: Backbone, kind: type[nn.Module]) -> Backbone:
+    """A copy whose layers of this kind are torch's own."""
+    stock = copy.deepcopy(backbone)
+    for layer in stock.modules():
+        if isinstance(layer, kind):
+            layer.__class__ = kind
+    return stock
+
+
 def speed_ups(options: argparse.Namespace) -> None:
     """Each alone, by processor time. Set OMP_NUM_THREADS=1 where the machine isn't idle."""
     resnet = CNAPs.pretrained("resnet18").backbone
-    direct = copy.deepcopy(resnet)
-    for layer in direct.modules():
-        if isinstance(layer, nn.Conv2d):
-            layer.__class__ = nn.Conv2d
-    small, large = torch.randn(32, 3, 84, 84), torch.randn(2, 3, 224, 224)
-    pairs = {"Winograd, `resnet18`": (direct, resnet, small)}
+    small, large = torch.randn(32, 3, 84, 84), torch.randn(4, 3, 224, 224)
+    pairs = {"Winograd, `resnet18`": (_with_stock(resnet, nn.Conv2d), resnet, small)}
     for name in ("dinov2-small", "siglip-base"):
         plain = CNAPs.pretrained(name).backbone
-        rounded, both = speedups.fast_version(plain), speedups.fast_version(plain)
-        rounded.shortcut = partial(speedups.quick_stage, 0, False)  # type: ignore[assignment]
-        pairs[f"{rounded.rounding}, `{name}`"] = plain, rounded, large
-        pairs[f"token merging on top, `{name}`"] = rounded, both, large
+        pairs[f"1×1 convolutions, `{name}`"] = _with_stock(plain, nn.Linear), plain, large
+        with patch.object(speedups, "quickest_rounding", lambda channels: None):
+            floats, merging = speedups.fast_version(plain), speedups.fast_version(plain)
+        with patch.object(speedups, "quickest_rounding", lambda channels: "int8"):
+            pairs[f"int8, `{name}`"] = floats, speedups.fast_version(plain), large
+        use_merging(merging)
+        pairs[f"token merging, `{name}`"] = floats, merging, large
+    pairs["the erf form of GELU, `siglip-base`"] = plain, floats, large
     row("speed-up", "median ratio", "quartiles", header=True)
     for name, (plain, quick, images) in pairs.items():
         plain_time, quick_time = (

@@ -34,16 +34,20 @@ _PHOTO = (4000, 3000)
 
 
 class Job(NamedTuple):
+    """Each turn runs the script, then `--fast`, and then the plain command if `also_plain`."""
+
     model: str
-    fast: bool
     queries: int = 250
     large: bool = False
+    also_plain: bool = False
 
 
 JOBS = {
-    **{f"{name}-small": Job(name, True) for name in BACKBONES},
-    **{f"{name}-large": Job(name, True, large=True) for name in BACKBONES},
-    "plain": Job("dinov2-small", False, 2000),
+    "small": Job("dinov2-small", also_plain=True),
+    "many": Job("dinov2-small", 2000, also_plain=True),
+    "large": Job("dinov2-small", large=True),
+    "siglip-small": Job("siglip-base"),
+    "siglip-large": Job("siglip-base", large=True),
 }
 
 
@@ -88,14 +92,14 @@ class Bench:
         kept(folder / "written", write_inputs, self.source, folder, job.queries, job.large)
         return folder
 
-    def ours(self, job: Job, *corrections: Path) -> Usage:
+    def ours(self, job: Job, fast: bool, *corrections: Path) -> Usage:
         folder, features = self.inputs(job), self.work / "cache"
         if not corrections:
             shutil.rmtree(features, ignore_errors=True)
         flags = [
             "--model",
             job.model,
-            *["--fast"] * job.fast,
+            *["--fast"] * fast,
             "--overwrite",
             "--out",
             str(folder / "ours.csv"),
@@ -114,17 +118,17 @@ class Bench:
         photos = sorted((folder / "photos").iterdir())[:_CORRECTIONS]
         with (folder / "corrections.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([("path", "label"), *((path, path.stem[6:]) for path in photos)])
-        return self.ours(job, folder / "corrections.csv")
+        return self.ours(job, True, folder / "corrections.csv")
 
-    def both(self, job: Job) -> tuple[Usage, Usage]:
+    def turn(self, job: Job) -> list[Usage]:
         # The timed runs are offline, and the script asks for the main branch, which cnaps needn't.
         for file in ("config.json", "preprocessor_config.json", "model.safetensors"):
             hf_hub_download(BACKBONES[job.model], file)
-        return self.script(job), self.ours(job)
+        return [self.script(job), *(self.ours(job, fast) for fast in (True, False)[: 1 + job.also_plain])]
 
     def scaling(self, job: Job) -> dict[str, Usage]:
         tenth = job._replace(queries=job.queries // 10)
-        runs = {f"{each.queries:,} queries": self.ours(each) for each in (tenth, job)}
+        runs = {f"{each.queries:,} queries": self.ours(each, True) for each in (tenth, job)}
         return runs | {f"again, after {_CORRECTIONS} corrections": self.again(job)}
 
 
@@ -160,18 +164,21 @@ def main() -> None:
     print(f"A matrix product runs at {rate / 1e9:.0f} GFLOP/s on {torch.get_num_threads()} threads.\n")
     for name in filter(JOBS.__contains__, given.only):
         job = JOBS[name]
-        pairs = [kept(given.work / "times" / f"{name} {i}", bench.both, job) for i in range(given.repeats)]
-        pairs.sort(key=lambda pair: pair[0].seconds / pair[1].seconds)
+        turns = [kept(given.work / "times" / f"{name} {i}", bench.turn, job) for i in range(given.repeats)]
         least = flops(job.model) * (job.queries + _CLASSES * _SHOTS) / rate
-        work = f"`{job.model}`{' `--fast`' * job.fast}, {job.queries:,} {'12 MP' if job.large else 'small'}"
-        ratios, middle = [theirs.seconds / ours.seconds for theirs, ours in pairs], len(pairs) // 2
-        times = (f"{each.seconds:.0f} s ({least / each.seconds:.0%})" for each in pairs[middle])
-        rows.append([work, *times, f"{ratios[middle]:.2f}×", f"{ratios[0]:.2f} to {ratios[-1]:.2f}"])
+        for mode, flag in enumerate((" `--fast`", "")[: 1 + job.also_plain], 1):
+            pairs = sorted(((t[0].seconds, t[mode].seconds) for t in turns), key=lambda p: p[0] / p[1])
+            work = f"`{job.model}`{flag}, {job.queries:,} {'12 MP' if job.large else 'small'}"
+            ratios, middle = [theirs / ours for theirs, ours in pairs], len(pairs) // 2
+            times = (f"{seconds:.0f} s ({least / seconds:.0%})" for seconds in pairs[middle])
+            rows.append([work, *times, f"{ratios[middle]:.2f}×", f"{ratios[0]:.2f} to {ratios[-1]:.2f}"])
     print_table(["work", "script", "ours", "median ratio", "range"], rows)
     if "scaling" in given.only:
-        job = Job(given.scaled_model, False, 5000)
+        job = Job(given.scaled_model, 5000)
         runs = kept(given.work / "times" / f"scaling {job.model}", bench.scaling, job)
-        cells = ([name, f"{each.seconds:.0f} s", f"{each.gigabytes:.2f} GB"] for name, each in runs.items())
+        cells = (
+            [name, f"{each.seconds:.0f} s", f"{1000 * each.gigabytes:,.0f} MB"] for name, each in runs.items()
+        )
         print_table([f"`{job.model}`", "time", "peak"], cells)
 
 

@@ -113,8 +113,8 @@ def test_the_command_answers_as_python_does_and_skips_it_for_a_small_pile(classi
         torch.testing.assert_close(
             confidences("photos"), classifier.predict(QUERY).confidence, atol=1e-3, rtol=0
         )
-        assert "at half the size" in capsys.readouterr().out
-    assert len(confidences("photos/00.png")) == 1 and "at half the size" not in capsys.readouterr().out
+        assert "at a smaller size" in capsys.readouterr().out
+    assert len(confidences("photos/00.png")) == 1 and "at a smaller size" not in capsys.readouterr().out
 
 
 def test_exits_as_samples_mix_the_sizes_and_disagree_on_strangers(classifier, passes, tmp_path):

@@ -20,7 +20,7 @@ from cnaps.heads import Head
 from cnaps.heads.base import Context
 from cnaps.uncertainty.calibration import Calibration
 
-# On validation domains, FiLM never won at the full size when its merit at half the size was this far behind.
+# On validation domains, FiLM seldom wins at the full size when its merit at the small one is this far behind.
 _HOPELESS = 1.0
 
 

@@ -1,7 +1,7 @@
-"""An early exit: the task's network on images of half the side answers the easy queries.
+"""An early exit: the task's network on smaller images answers the easy queries.
 
-That pass is a quarter of the work, and has a head and a temperature of its own. The held-out examples say
-which of its answers can be trusted. All other queries go through the full network.
+That pass has a head and a temperature of its own. The held-out examples say which of its answers can be
+trusted. All other queries go through the full network.
 """
 
 from __future__ import annotations
@@ -30,8 +30,8 @@ _FEWEST_EXAMPLES = 10
 _LEAST_MARGIN, _CAUTION = 1.0, 0.5
 # Only the full network calls an image unknown, so the most novel go on to it.
 _NOVEL_SHARE = 0.05
-# If fewer queries stop, the small pass costs more than it saves.
-_LEAST_SHARE = 0.35
+# The shares of a full pass that an exit must save for each query, and that it usually does.
+_LEAST_SAVING, _USUAL_SAVING = 0.1, 0.25
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ class EarlyExit:
         support = small.kept_support("an early exit")
         held_out = support.held_out.at_temperature(small.temperature)
         least_margin = safe_margin(held_out, full.held_out)
-        if (margins(held_out.log_probs) > least_margin).double().mean() < _LEAST_SHARE:
+        stopping = (margins(held_out.log_probs) > least_margin).double().mean()
+        if stopping < task.embedder.frozen.exit_scale**2 + _LEAST_SAVING:
             return None
         own, usual = (each.unknown_threshold(_NOVEL_SHARE) for each in (held_out, full.held_out))
         directions = class_directions(support.features, support.targets)
@@ -87,6 +88,7 @@ class EarlyExit:
         """What a file keeps."""
         rule = [self.temperature, self.least_margin, self.most_novelty, self.novelty_scale]
         own = {"directions": self.directions, "rule": torch.tensor(rule, dtype=torch.float64)}
+        own["side"] = torch.tensor(self.embedder.side)
         return (
             own | with_prefix("head", self.head.values) | with_prefix("embedder", self.embedder.task_values())
         )
@@ -98,15 +100,21 @@ class EarlyExit:
             return None
         own, values = ({k: v.to(device) for k, v in under(p, tensors).items()} for p in ("embedder", "head"))
         embedder = Embedder.from_task_values(task.embedder.frozen, own, task.embedder.half_precision)
-        embedder.side = task.preprocessing.image_size // 2
+        embedder.side = int(tensors.get("side", task.preprocessing.image_size // 2))
         head = HeadLayer(task.head.logits, values, task.head.novelty)
         return cls(embedder, head, tensors["directions"].to(device), *tensors["rule"].tolist())
 
 
 def exit_side(backbone: Backbone, image_size: int) -> int | None:
     """The side of the small pass's images, or None where there is no such pass."""
-    side = image_size // 2
+    side = round(image_size * backbone.exit_scale)
     return side if backbone.is_fast and not backbone.fixed_size and side >= _SMALLEST_SIDE else None
+
+
+def repays(task: Task, queries: int) -> bool:
+    """Whether so many queries are likely to repay the small pass over the examples."""
+    examples = 0 if task.support is None else len(task.support.targets)
+    return queries * _USUAL_SAVING >= examples * task.embedder.frozen.exit_scale**2
 
 
 def margins(logits: Tensor) -> Tensor:

@@ -57,6 +57,9 @@ class Backbone(Part, nn.Module):
     fixed_size: bool = False
     """Whether the network works at its preprocessing's image size only."""
 
+    exit_scale: float = 0.5
+    """The share of an image's side at which the network still answers the easy queries."""
+
     is_fast: bool = False
     """Whether this is a `fast_version`, whose features differ a little from the plain ones."""
 

@@ -17,6 +17,8 @@ class FilmSiglip(StagedTransformer):
 
     prefix_tokens = 0
     has_plain_blocks = True
+    # On validation domains it loses 2 points at 160 of its 224 pixels, 7 at 144, and 21 at 112.
+    exit_scale = 160 / 224
 
     def __init__(self, net: Any, preprocessing: Preprocessing) -> None:
         config, tower = net.config, getattr(net, "vision_model", net)  # wrapped in older releases

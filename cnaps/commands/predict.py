@@ -104,9 +104,7 @@ def run(
 
         gallery = Gallery("Predictions", examples, adapting.check)
         if sources:
-            # An early exit costs a small pass over the examples, which fewer queries than those don't repay.
-            may_exit = len(queries) >= len(examples.support)
-            labeller = Labeller(classifier, inference, options.unknown_rate, cache, examples, may_exit)
+            labeller = Labeller(classifier, inference, options.unknown_rate, cache, examples, len(queries))
             labeller.reuse_pile(adapting.pile_contents)
             table = _label(labeller, queries, journal, bool(adapting.pile_contents))
             _summarise(table, out)
@@ -198,7 +196,7 @@ def _label(labeller: Labeller, queries: Queries, journal: Journal, has_pile: boo
         stop.args = ("stopped: add --resume to go on",)
         raise
     if labeller.stopped_early:
-        say(f"Answered {counted(labeller.stopped_early, 'easy image')} at half the size")
+        say(f"Answered {counted(labeller.stopped_early, 'easy image')} at a smaller size")
     return _Table(queries, journal, labeller.columns)
 
 

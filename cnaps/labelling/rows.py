@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from cnaps.adaptation.early_exit import repays
 from cnaps.classifier import Classifier
 from cnaps.config.settings import Inference
 from cnaps.features.cache import FeatureCache
@@ -105,11 +106,13 @@ class Labeller:
         unknown_rate: float,
         cache: FeatureCache,
         examples: LabelledFiles,
-        may_exit: bool,
+        queries: int,
     ) -> None:
         self._classifier, self._members, self._inference = classifier, members(classifier), inference
-        may_exit = may_exit and inference.samples == 1
-        self._readers = [QueryReader(each, cache, may_exit) for each in self._members]
+        self._readers = [
+            QueryReader(each, cache, inference.samples == 1 and repays(each.task, queries))
+            for each in self._members
+        ]
         self.stopped_early = 0
         self._rate = None if self._members[0].held_out.novelty is None else unknown_rate
         self._of_no_class = {key for key, each in examples.by_content.items() if each.label == UNKNOWN}

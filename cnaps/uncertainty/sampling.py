@@ -69,8 +69,8 @@ def sampled_answers(
     if isinstance(noise, Posterior):
         yield from (_drawn(task, Draw(seed, n, noise.scale)).answer(images) for n in range(samples))
     elif isinstance(noise, Exits):
-        side = task.preprocessing.image_size
-        sides = (round(side * (1 - n / (2 * max(samples - 1, 1)))) for n in range(samples))
+        scales = torch.linspace(1, task.embedder.frozen.exit_scale, samples, dtype=torch.float64).tolist()
+        sides = (round(task.preprocessing.image_size * scale) for scale in scales)
         yield from (_at_size(task, each).answer(images) for each in sides)
     elif task.is_customised:
         for sample in range(samples):

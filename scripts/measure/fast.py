@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from cnaps import CNAPs
-from cnaps.backbones.fast.speedups import quickest_rounding
+from cnaps.backbones.fast import speedups
 from episodes import Episode
 from scripts.measure.adapting import Pairs, cells
 from scripts.measure.results import QUERIES, SHOTS
@@ -64,8 +64,13 @@ def decoding(folder: Path, work: Path) -> Pairs:
 
 
 def main() -> None:
-    given, rows = command_line(__doc__, ("dinov2-small", "siglip-base")).parse_args(), []
-    folder = given.work / "fast" / given.role / str(quickest_rounding())
+    parser = command_line(__doc__, ("dinov2-small", "siglip-base"))
+    parser.add_argument("--int8", action="store_true", help="even where another format is quicker")
+    given, rows = parser.parse_args(), []
+    if given.int8:
+        speedups.quickest_rounding = lambda channels=0: "int8"
+    rounding = speedups.quickest_rounding() or "float32"
+    folder = given.work / "fast" / given.role / rounding
     for name in given.models:
         plain, fast = shipped(name, given.work), shipped(name, given.work)
         fast.fast = True
@@ -85,7 +90,7 @@ def main() -> None:
         "called unknown",
         "stopped early",
     ]
-    print_table([f"model, in {quickest_rounding()}", "shots", *columns], rows)
+    print_table([f"model, in {rounding}", "shots", *columns], rows)
     jpegs = [each for each in sorted((given.subset / given.role).iterdir()) if any(each.glob("*/*.jp*g"))]
     _, change, worst, *_ = cells(
         [kept(folder / f"decoding {each.name}", decoding, each, given.work) for each in jpegs]

@@ -91,6 +91,21 @@ def test_a_shipped_model_at_the_default_precision_with_an_early_exit(device, the
     agree(got, expected, 0.1)  # bfloat16 keeps two digits
 
 
+@pytest.mark.parametrize("fast", [False, True])
+def test_the_default_model_at_the_default_precision(real_device, fast):
+    if not real_device:
+        pytest.skip("the stand-in has no bfloat16: test_fused.py runs it on the CPU")
+
+    def labelled(device):
+        model = CNAPs.pretrained().to(device)
+        model.fast = fast
+        classifier = model.adapt(*glyphs([4] * 3, 0, 1))
+        assert bool(classifier.early_exit) == fast
+        return answers(classifier.predict(QUERY))
+
+    agree(labelled(real_device), labelled("cpu"), 0.1)
+
+
 def test_files_move_between_the_devices(new_model, device, there, tmp_path):
     classifier, model = new_model().adapt(SUPPORT, LABELS), new_model()
     expected = classifier.predict(QUERY).probs
