@@ -29,7 +29,7 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from cnaps import CNAPs, FeatureCache
-from cnaps.backbones import Backbone
+from cnaps.backbones.base import Backbone
 from cnaps.backbones.fast import speedups
 from cnaps.backbones.fast.merging import use_merging
 from cnaps.backbones.resnet import original_resnet
