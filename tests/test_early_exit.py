@@ -1,5 +1,6 @@
-"""With `fast`, easy queries are answered at half the image size."""
+"""With `fast`, easy queries are answered at a smaller image size."""
 
+import copy
 import csv
 
 import numpy as np
@@ -63,6 +64,28 @@ def test_only_the_examples_of_an_easy_task_allow_an_exit(model):
     plain = CNAPs.pretrained("resnet18")
     plain.image_size = 128
     assert plain.adapt(*SUPPORT).early_exit is None
+
+
+@pytest.mark.parametrize(("film_merit", "extra_passes"), [(-20, 0), (20, 1)])
+def test_the_examples_get_a_second_full_pass_only_if_film_may_win(model, passes, film_merit, extra_passes):
+    model, count = copy.deepcopy(model), len(SUPPORT[0])
+    model.head.prior.data[1, -1] = film_merit
+    passes.clear()
+    classifier = model.adapt(*SUPPORT)
+    distinct = count - classifier.copies  # the first pass finds the copies
+    assert classifier.early_exit and passes.count(64) == distinct
+    assert passes.count(128) == count + extra_passes * distinct
+    model.fast = False
+    expected = model.adapt(*SUPPORT).predict(QUERY).probs
+    got = classifier.predict_features(classifier.embed(QUERY)).probs
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+
+
+def test_a_backbone_chooses_the_side_of_its_exit_and_a_file_keeps_it(model, passes, tmp_path):
+    model = copy.deepcopy(model)
+    model.backbone.exit_scale = 0.625
+    model.adapt(*SUPPORT).save(tmp_path / "file")
+    assert Classifier.load(tmp_path / "file").early_exit.embedder.side == 80 and 80 in passes
 
 
 def test_it_is_saved_updated_cached_and_explained(model, classifier, passes, tmp_path):

@@ -22,7 +22,7 @@ def chunk_size_on(device: torch.device) -> int:
 def sent(values: Tensor, device: torch.device) -> Tensor:
     """`values.to(device)`. From pinned memory, the copy joins a GPU's queue and doesn't wait for it."""
     if device.type == "cuda" and values.is_cpu:
-        return values.pin_memory().to(device, non_blocking=True)
+        return values.contiguous().pin_memory().to(device, non_blocking=True)
     return values.to(device)
 
 

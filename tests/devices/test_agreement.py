@@ -38,6 +38,9 @@ PATHS = {
             QUERY
         )
     ),
+    "a grey tensor": lambda model: answers(
+        model.adapt(SUPPORT, LABELS).predict(model.pixels(QUERY).raw(slice(4))[:, :1])
+    ),
     "steps": stepped,
     "pile": lambda model: answers(model.adapt(*ONE_SHOT, pile=QUERY).predict(QUERY)),
     "transductive": lambda model: answers(model.adapt(*ONE_SHOT).predict(QUERY, transductive=True)),
