@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from cnaps.backbones.folder import CONFIG, PROCESSOR, WEIGHTS, Find, Folder, find_weights, read_settings
+from cnaps.config.settings import DEFAULT_BACKBONE
 
 Found = TypeVar("Found")
 
@@ -43,8 +44,9 @@ def copies(name: str, revision: str | None, needs_processor: bool) -> Iterator[F
     try:
         yield from search(repository, revision, folder, PROCESSOR if needs_processor else None)
     except OSError as error:
+        bare = f"A name without an owner is one of timm's, such as {DEFAULT_BACKBONE.removeprefix('timm/')}. "
         raise OSError(
-            f"can't get the pretrained weights of the backbone {name!r}: {error}. "
+            f"can't get the pretrained weights of the backbone {name!r}: {error}. {bare * ('/' not in name)}"
             f"A folder that holds its {CONFIG} and {WEIGHTS} can be given in its place"
         ) from None
 

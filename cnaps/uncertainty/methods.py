@@ -157,9 +157,9 @@ class Readapting(Noise):
 
 @dataclass(frozen=True, kw_only=True)
 class Exits(Readapting):
-    """Each sample is an exit: the task at an image size from the full one down to half, with its own head.
+    """Each sample is an exit: the task at an image size from the full one down, with its own head.
 
-    Two samples cost a pass and a quarter. The rate, the placement and the seed play no part.
+    The smallest has half the side, or 160 of SigLIP's 224 pixels. The rate, placement and seed play no part.
 
     Examples:
         >>> from cnaps import CNAPs

@@ -159,6 +159,7 @@ def test_a_cache_without_the_preprocessing_serves_saved_files_only(hub, tmp_path
         ("lab/gated", False, "gated, so accept its terms"),
         ("lab/absent", False, "no such repository"),
         ("lab/absent", True, "no such repository"),
+        ("absent", False, "one of timm's, such as resnet18.a1_in1k"),
         ("lab/no good", False, "can't get the pretrained weights"),
     ],
 )
