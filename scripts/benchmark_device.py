@@ -85,11 +85,11 @@ def main() -> None:
         Photos(paths), _BATCH, num_workers=workers, pin_memory=is_cuda, persistent_workers=True
     )
     pixels = torch.cat(list(loader))
-    pinned = (pixels.pin_memory() if is_cuda else pixels).split(_BATCH)
+    pixels = pixels.pin_memory() if is_cuda else pixels
     for name in given.models:
         net = AutoModel.from_pretrained(BACKBONES[name], dtype=torch.bfloat16 if is_cuda else torch.float32)
         net, model = getattr(net, "vision_model", net).eval().to(device), CNAPs.pretrained(name).to(device)
-        for source, theirs, ours in (("memory", pinned, pixels), ("files", loader, paths)):
+        for source, theirs, ours in (("memory", pixels.split(_BATCH), pixels), ("files", loader, paths)):
             rates = [rate(partial(script, net, theirs), len(paths), given.repeats)]
             for model.fast in (False, True):
                 examples = pixels[:_EXAMPLES]
