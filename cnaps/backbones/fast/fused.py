@@ -56,15 +56,15 @@ def _block(block: nn.Module, heads: int, tokens: Tensor) -> Tensor:
     key, query, value = (linears.pop(name) for name in sorted(list(linears)[:3]))
     output, up, down = linears.values()
     first, second = (part for part in block.modules() if isinstance(part, nn.LayerNorm))
-    scales = [each for name, each in block.named_parameters() if name.endswith("lambda1")] or [None, None]
+    scales = [each for name, each in block.named_parameters() if name.endswith("lambda1")]
 
     projected = F.linear(_normalised(first, tokens), *_weights([query, key, value]))
     attended = F.scaled_dot_product_attention(*projected.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4))
-    tokens = tokens + F.linear(attended.transpose(1, 2).flatten(2), *_weights([output], scales[0]))
+    tokens = tokens + F.linear(attended.transpose(1, 2).flatten(2), *_weights([output], *scales[:1]))
     weight, bias = _weights([up])
     rows = _normalised(second, tokens).flatten(0, 1)
     hidden = torch._addmm_activation(bias, rows, weight.T, use_gelu=True)  # noqa: SLF001
-    return tokens + F.linear(hidden, *_weights([down], scales[1])).view_as(tokens)
+    return tokens + F.linear(hidden, *_weights([down], *scales[1:])).view_as(tokens)
 
 
 def _normalised(norm: nn.LayerNorm, tokens: Tensor) -> Tensor:
