@@ -2,6 +2,7 @@
 
 import copy
 import csv
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,8 +10,10 @@ import torch
 from PIL import Image
 
 from cnaps import Classifier, CNAPs, FeatureCache
+from cnaps.adaptation.early_exit import safe_margin
 from cnaps.commands.main import main
 from cnaps.uncertainty import Exits
+from cnaps.uncertainty.held_out import HeldOut
 from tests.test_real_support_sets import accuracy, glyphs
 
 SUPPORT, (EASY, TRUTH) = glyphs([6] * 3, 0, 1), glyphs([8] * 3, 100, 1)
@@ -88,6 +91,20 @@ def test_a_backbone_chooses_the_side_of_its_exit_and_a_file_keeps_it(model, pass
     assert Classifier.load(tmp_path / "file").early_exit.embedder.side == 80 and 80 in passes
 
 
+def test_answers_that_are_sure_but_often_wrong_get_no_shortcut():
+    margin = torch.arange(40.0) / 4 + 2
+    logits, shots = torch.stack([margin, 0 * margin], 1), torch.tensor([20, 20])
+
+    def least(wrong):
+        columns = torch.zeros(40).long().index_fill(0, torch.tensor(wrong), 1)
+        held_out = HeldOut(logits, columns, torch.arange(40), shots, torch.arange(40))
+        return safe_margin(held_out, held_out)
+
+    assert least([30]) < margin[30]
+    assert least(list(range(0, 40, 3))) == pytest.approx(float(margin[39]))
+    assert least([*range(10), 30]) == pytest.approx(float(margin[9]))
+
+
 def test_it_is_saved_updated_cached_and_explained(model, classifier, passes, tmp_path):
     classifier.save(tmp_path / "file")
     loaded, expected = Classifier.load(tmp_path / "file"), classifier.predict(QUERY)
@@ -108,7 +125,7 @@ def test_it_is_saved_updated_cached_and_explained(model, classifier, passes, tmp
     assert grown.predict(QUERY).probs.equal(first) and not passes
 
 
-def test_the_command_answers_as_python_does_and_skips_it_for_a_small_pile(classifier, tmp_path, capsys):
+def test_the_command_answers_as_python_does_and_skips_it_only_where_it_costs(classifier, tmp_path, capsys):
     names = [f"examples/{label}/{n:02}.png" for n, label in enumerate(SUPPORT[1].tolist())]
     names += [f"photos/{n:02}.png" for n in range(len(QUERY))]
     for name, image in zip(names, [*SUPPORT[0], *QUERY], strict=True):
@@ -116,7 +133,7 @@ def test_the_command_answers_as_python_does_and_skips_it_for_a_small_pile(classi
         image.save(tmp_path / name)
     (tmp_path / "photos" / "broken.png").write_text("no image")
 
-    def confidences(query):
+    def confidences(query, *others):
         flags = "--model resnet18 --image_size 128 --fast --precision float32 --overwrite"
         places = [
             "--support",
@@ -126,7 +143,7 @@ def test_the_command_answers_as_python_does_and_skips_it_for_a_small_pile(classi
             "--out",
             tmp_path / "a.csv",
         ]
-        assert main(["predict", *flags.split(), *map(str, places)]) == 0
+        assert main(["predict", *flags.split(), *map(str, [*places, *others])]) == 0
         with (tmp_path / "a.csv").open() as file:
             return torch.tensor(
                 [float(row["confidence"]) for row in csv.DictReader(file) if not row["error"]]
@@ -137,7 +154,16 @@ def test_the_command_answers_as_python_does_and_skips_it_for_a_small_pile(classi
             confidences("photos"), classifier.predict(QUERY).confidence, atol=1e-3, rtol=0
         )
         assert "at a smaller size" in capsys.readouterr().out
-    assert len(confidences("photos/00.png")) == 1 and "at a smaller size" not in capsys.readouterr().out
+    alone = confidences("photos/00.png")  # the small pass over the examples was needed anyway
+    torch.testing.assert_close(alone, classifier.predict(QUERY).confidence[:1], atol=1e-3, rtol=0)
+    assert "at a smaller size" in capsys.readouterr().out
+
+    one_amount = CNAPs.pretrained("resnet18")
+    one_amount.architecture = replace(one_amount.architecture, amounts=(1,))
+    one_amount.save(tmp_path / "model")
+    for save in ([], ["--save", tmp_path / "it.safetensors"]):
+        confidences("photos/00.png", "--model", tmp_path / "model", *save)
+        assert ("at a smaller size" in capsys.readouterr().out) == bool(save)
 
 
 def test_exits_as_samples_mix_the_sizes_and_disagree_on_strangers(classifier, passes, tmp_path):

@@ -28,6 +28,8 @@ _FEWEST_EXAMPLES = 10
 # In logits, as chosen on validation domains: the least margin, and how far a query's must lie above the
 # log odds that the full network is right.
 _LEAST_MARGIN, _CAUTION = 1.0, 0.5
+# So many of the examples that stop must be right, which leaves a hard task no shortcut.
+_LEAST_PRECISION = 0.95
 # Only the full network calls an image unknown, so the most novel go on to it.
 _NOVEL_SHARE = 0.05
 # The shares of a full pass that an exit must save for each query, and that it usually does.
@@ -111,10 +113,11 @@ def exit_side(backbone: Backbone, image_size: int) -> int | None:
     return side if backbone.is_fast and not backbone.fixed_size and side >= _SMALLEST_SIDE else None
 
 
-def repays(task: Task, queries: int) -> bool:
-    """Whether so many queries are likely to repay the small pass over the examples."""
-    examples = 0 if task.support is None else len(task.support.targets)
-    return queries * _USUAL_SAVING >= examples * task.embedder.frozen.exit_scale**2
+def repays(task: Task, queries: float) -> bool:
+    """Whether so many queries are likely to repay the small pass over the examples, if it is still to do."""
+    if task.support is None or (task.most_film and task.most_film.embedder.side):
+        return True
+    return queries * _USUAL_SAVING >= len(task.support.targets) * task.embedder.frozen.exit_scale**2
 
 
 def margins(logits: Tensor) -> Tensor:
@@ -124,8 +127,12 @@ def margins(logits: Tensor) -> Tensor:
 
 
 def safe_margin(small: HeldOut, full: HeldOut) -> float:
-    """Above it, the small pass is surer than the full one usually is, and spoils no example's answer."""
-    is_right = full.logits.argmax(1) == full.columns
-    lost = is_right & (small.logits.argmax(1) != small.columns)
-    odds = float((is_right.sum() + 1) / ((~is_right).sum() + 1))
-    return max(_LEAST_MARGIN, math.log(odds) + _CAUTION, *margins(small.log_probs)[lost].tolist())
+    """Above it, the small pass is surer than the full one usually is, spoils no answer, and seldom errs."""
+    is_right, is_right_early = (each.logits.argmax(1) == each.columns for each in (full, small))
+    own, odds = margins(small.log_probs), float((is_right.sum() + 1) / ((~is_right).sum() + 1))
+    least = max(_LEAST_MARGIN, math.log(odds) + _CAUTION, *own[is_right & ~is_right_early].tolist())
+    for mistake in own[~is_right_early & (own > least)].sort().values.tolist():
+        if is_right_early[own > least].double().mean() >= _LEAST_PRECISION:
+            break
+        least = mistake
+    return least

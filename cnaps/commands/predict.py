@@ -1,6 +1,7 @@
 """`cnaps predict`."""
 
 import filecmp
+import math
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -104,7 +105,9 @@ def run(
 
         gallery = Gallery("Predictions", examples, adapting.check)
         if sources:
-            labeller = Labeller(classifier, inference, options.unknown_rate, cache, examples, len(queries))
+            # A saved classifier has its early exit for any pile, and must give this table again.
+            expected = math.inf if save else len(queries)
+            labeller = Labeller(classifier, inference, options.unknown_rate, cache, examples, expected)
             labeller.reuse_pile(adapting.pile_contents)
             table = _label(labeller, queries, journal, bool(adapting.pile_contents))
             _summarise(table, out)

@@ -93,7 +93,7 @@ class QueryReader:
 
 
 class Labeller:
-    """Gives each query its row.
+    """Gives each query its row. The expected number of `queries` says whether an early exit pays.
 
     Attributes:
         stopped_early: How many queries the first classifier's early exit has answered.
@@ -106,7 +106,7 @@ class Labeller:
         unknown_rate: float,
         cache: FeatureCache,
         examples: LabelledFiles,
-        queries: int,
+        queries: float,
     ) -> None:
         self._classifier, self._members, self._inference = classifier, members(classifier), inference
         self._readers = [
