@@ -65,10 +65,10 @@ def decoding(folder: Path, work: Path) -> Pairs:
 
 def main() -> None:
     parser = command_line(__doc__, ("dinov2-small", "siglip-base"))
-    parser.add_argument("--int8", action="store_true", help="even where another format is quicker")
+    parser.add_argument("--rounding", choices=("int8", "bfloat16"), help="even where another is quicker")
     given, rows = parser.parse_args(), []
-    if given.int8:
-        speedups.quickest_rounding = lambda channels=0: "int8"
+    if given.rounding:
+        speedups.quickest_rounding = lambda channels=0: given.rounding
     rounding = speedups.quickest_rounding() or "float32"
     folder = given.work / "fast" / given.role / rounding
     for name in given.models:
