@@ -17,6 +17,7 @@ class Hints:
     value_range: Sequence[float] | None = None
     missing_ok: bool = False  # a label file may list images that aren't there
     group_column: str | None = None
+    distinct_labels: bool = False  # labels that look alike, such as "a" and "A", are different classes
     _told: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

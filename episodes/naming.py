@@ -5,6 +5,10 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import pairwise
+
+from episodes.errors import DataError, some_of
+from episodes.hints import Hints
 
 SPLITS = ("train", "valid", "test")
 PLAIN_SPLITS = {name: name for name in SPLITS}
@@ -32,6 +36,34 @@ def composed(name: str) -> str:
 def as_seen(text: str) -> str:
     """One spelling for texts that look alike, so that a no-break space can't split a class or a group."""
     return " ".join(composed(text).split())
+
+
+def check_distinct(labels: Iterable[object], hints: Hints) -> None:
+    """Raise `DataError` for labels that may be one class typed in two ways, as "CLOUDY" and "cloudy"."""
+    if hints.distinct_labels:
+        return
+    alike = defaultdict(list)
+    for label in dict.fromkeys(map(str, labels)):
+        alike[_bare(label)].append(repr(label))
+    if clashes := [" and ".join(spellings) for spellings in alike.values() if len(spellings) > 1]:
+        raise DataError(
+            f"these labels differ only in letter case, spacing or punctuation: {some_of(clashes)}. "
+            "Spell each class in one way. If they are different classes, add --distinct_labels, or in "
+            "Python give open_dataset(source, distinct_labels=True)"
+        )
+
+
+def _bare(label: str) -> str:
+    """A label without its case and separators. The signs of "-1" and "B-" stay, and the gap in "1.5"."""
+    text = "".join(
+        each for each in unicodedata.normalize("NFKC", label) if unicodedata.category(each) != "Cf"
+    )
+    text = re.sub(r"[.,]0*$", "", text.casefold().strip())
+    parts = re.split(r"(?<=[^\W_])[\s_.,\u2010-\u2015-]+(?=[^\W_])", text)
+    return (
+        "".join(part + " " * (part[-1:] + after[:1]).isdecimal() for part, after in pairwise([*parts, "."]))
+        or label
+    )
 
 
 @lru_cache(4096)

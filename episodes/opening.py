@@ -13,10 +13,10 @@ from episodes.dataset import Dataset
 from episodes.errors import DataError, MissingSplit, counted, log, some_of
 from episodes.finding import expand_wildcards
 from episodes.hints import Hints
-from episodes.naming import split_named, split_word
+from episodes.naming import check_distinct, split_named, split_word
 from episodes.sources.layouts import read_folder
 from episodes.sources.manifest import LABEL_SUFFIXES, read_manifest
-from episodes.sources.memory import is_arrays, is_by_split, read_object
+from episodes.sources.memory import is_arrays, is_by_split, is_table, read_object
 from episodes.sources.packed import read_packed
 from episodes.sources.records import SPEC, read_records
 from episodes.sources.roots import PACKED_SUFFIXES, datasets_in, official_choice
@@ -39,6 +39,7 @@ def open_dataset(
     path_column: str | None = None,
     label_column: str | None = None,
     value_range: Sequence[float] | None = None,
+    distinct_labels: bool = False,
 ) -> Dataset:
     """Open one dataset.
 
@@ -54,6 +55,8 @@ def open_dataset(
         path_column: The column of a table that holds the images, where its name doesn't tell.
         label_column: The same for the labels.
         value_range: The values of black and of white, in images that aren't plain 8-bit ones.
+        distinct_labels: Folders or a table's labels that differ only in letter case, spacing or punctuation
+            are different classes, as `a` and `A` may be. Otherwise they raise `DataError`.
 
     Returns:
         The images of the split, class by class. None is decoded yet, unless `skip_corrupt` is set.
@@ -67,7 +70,9 @@ def open_dataset(
         Dataset('birds', split='test', 12 classes, 144 images)
     """
     split = _checked(split)
-    catalog = read_catalog(source, Hints(path_column, label_column, value_range))
+    catalog = read_catalog(
+        source, Hints(path_column, label_column, value_range, distinct_labels=distinct_labels)
+    )
     if split and catalog.broken_splits:
         raise DataError(f"{catalog.name} has lists of splits that can't be followed: {catalog.broken_splits}")
     entries = select(catalog, split, split_seed)
@@ -146,7 +151,17 @@ def open_datasets(sources: Any, split: str | None = None, **options: Any) -> lis
 def read_catalog(source: Any, hints: Hints, as_examples: bool = False) -> Catalog:
     if isinstance(source, str | os.PathLike):
         return _read_path(as_path(source), hints, as_examples)
-    return read_object(source, hints, as_examples)
+    catalog = read_object(source, hints, as_examples)
+    return _distinct(catalog, hints) if is_table(source) or isinstance(source, Mapping) else catalog
+
+
+def _distinct(catalog: Catalog, hints: Hints) -> Catalog:
+    """For labels that someone typed. A program's labels and a packed file's are taken as they are."""
+    try:
+        check_distinct((entry.name for entry in catalog.entries), hints)
+    except DataError as error:
+        raise DataError(f"{catalog.name}: {error}") from None
+    return catalog
 
 
 def whole_of(catalog: Catalog) -> Dataset:
@@ -190,11 +205,11 @@ def _read_path(path: Path, hints: Hints, as_examples: bool) -> Catalog:
             )
         if any(path.glob("*.tfrecords")):
             raise DataError(f"{path} holds records but no {SPEC}")
-        return read_folder(path, hints, as_examples)
+        return _distinct(read_folder(path, hints, as_examples), hints)
     if path.suffix.lower() in PACKED_SUFFIXES:
         return read_packed(path)
     if path.suffix.lower() in LABEL_SUFFIXES:
-        return read_manifest(path, hints, as_examples)
+        return _distinct(read_manifest(path, hints, as_examples), hints)
     check_not_archive(path)
     raise DataError(
         f"{path} is not a folder of classes, a packed file (.h5) or a label file "

@@ -30,6 +30,7 @@ def pack(
     path_column: str | None = None,
     label_column: str | None = None,
     value_range: Sequence[float] | None = None,
+    distinct_labels: bool = False,
     verbose: bool = False,
 ) -> Path:
     """Write anything that `open_dataset` opens to one HDF5 file.
@@ -62,7 +63,9 @@ def pack(
         raise DataError(f"{path}: the output must be a file whose name ends in .h5 or .hdf5")
     try:
         outputs = Outputs([path], overwrite, inputs=[source], ours=is_packed)
-        catalog = read_catalog(source, Hints(path_column, label_column, value_range))
+        catalog = read_catalog(
+            source, Hints(path_column, label_column, value_range, distinct_labels=distinct_labels)
+        )
         outputs.protect(catalog.store.files())
     except (FileExistsError, ValueError) as error:
         raise DataError(str(error)) from None

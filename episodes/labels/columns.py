@@ -3,9 +3,7 @@
 import json
 import os
 import re
-import unicodedata
 from ast import literal_eval
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
@@ -301,19 +299,9 @@ def _labels(table: Table, column: int) -> list[str]:
             evident = key == "tags" or (separator != "," and spaced and all(map(str.isdecimal, parts)))
             if len(parts) > 1 and (evident or enough(part in classes for part in parts)):
                 _single(table, labels.index(label), parts)
-    _doubt_classes(table, classes)
-    return labels
-
-
-def _doubt_classes(table: Table, classes: Iterable[str]) -> None:
-    """Labels are taken as they are written, so say which ones look like slips."""
-    alike = defaultdict(list)
-    for label in classes:
-        alike[re.sub(r"\.0*$", "", unicodedata.normalize("NFKC", label).casefold())].append(repr(label))
-    if pairs := [" and ".join(labels) for labels in alike.values() if len(labels) > 1]:
-        log.warning(f"{table.where}: these labels look alike, but are different classes: {some_of(pairs)}")
     if blanks := some_of(list(filter(NO_VALUE.fullmatch, classes))):
         log.warning(f"{table.where}: {blanks} is read as a class; for no label, leave the cell empty")
+    return labels
 
 
 def _parts(cell: Any, depth: int = 0) -> list[str]:

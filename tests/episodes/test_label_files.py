@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 
 import pytest
 from PIL import Image
@@ -169,11 +168,10 @@ def test_a_label_of_several_words_is_one_label(scene):
     assert open_dataset(file).classes == ["juice", "orange", "orange juice"]
 
 
-def test_labels_that_look_like_slips_are_pointed_out(scene, caplog):
+def test_a_missing_value_as_a_label_is_pointed_out(scene, caplog):
     scene.images("{stem}.jpg")
-    file = scene.write("a.csv", "image,label\nant0,ant\nant1,Ant.\nbee0,1\nbee1,1.0\ncow0,#N/A")
-    assert len(open_dataset(file).classes) == 5
-    assert "'ant' and 'Ant.', '1' and '1.0'" in caplog.text and "#N/A is read as a class" in caplog.text
+    file = scene.write("a.csv", "image,label\nant0,ant\nbee0,NA\ncow0,#N/A")
+    assert len(open_dataset(file).classes) == 3 and "NA, #N/A is read as a class" in caplog.text
 
 
 def test_ambiguous_columns_are_named_by_the_user(scene):
@@ -298,16 +296,6 @@ def test_other_mistakes_are_named(scene, name, text, message):
     scene.images("{stem}.jpg")
     with pytest.raises(DataError, match=message):
         open_dataset(scene.write(name, text))
-
-
-@pytest.mark.parametrize(
-    "label, notice", [("Ant", "look alike.*'ant' and 'Ant'"), ("NA", "NA is read as a class")]
-)
-def test_labels_that_may_be_slips_stay_classes_with_a_notice(write_classes, tmp_path, caplog, label, notice):
-    write_classes(tmp_path, ["all"], 2)
-    (tmp_path / "labels.csv").write_text(f"path,label\nall/0.png,ant\nall/1.png,{label}\n")
-    assert open_dataset(tmp_path / "labels.csv").classes == [label, "ant"]
-    assert re.search(notice, caplog.text)
 
 
 @pytest.mark.parametrize("names", [["test", "train"], ["test_0", "test_1"]])
