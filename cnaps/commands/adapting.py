@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 
 from cnaps.classifier import Classifier
@@ -12,7 +11,6 @@ from cnaps.commands.options.predict import Source
 from cnaps.commands.options.shared import Machine, QuickMachine, Reading, Sampling
 from cnaps.compute import ranks
 from cnaps.config.settings import SHIPPED
-from cnaps.features.cache import digest
 from cnaps.features.disk_cache import DiskCache, cache_folder
 from cnaps.features.embedder import runs_in_half
 from cnaps.labelling.check import Check
@@ -22,7 +20,6 @@ from cnaps.labelling.gallery import is_gallery
 from cnaps.labelling.piles import DEFAULT_SHOTS, with_pile
 from cnaps.labelling.progress import counting_passes
 from cnaps.labelling.queries import Queries, find_queries
-from cnaps.labelling.stopping import Outlook
 from cnaps.labelling.table import is_table
 from cnaps.model import CNAPs
 from cnaps.storage import container
@@ -89,23 +86,6 @@ class Adapting:
         self.check = Check.of(classifier, [example.image for example in self.examples.support])
         say(str(self.check))
         return classifier
-
-    def outlook(
-        self, confidences: Iterable[tuple[str | None, float]], pile: list[Path], cache: DiskCache
-    ) -> Outlook | None:
-        """Print what the pile says about stopping, from each image's content and confidence."""
-        unseen = (
-            confidence for content, confidence in confidences if content not in self.examples.by_content
-        )
-        if (first := next(unseen, None)) is None or not self.check:
-            return None
-        task = self._task
-        key = digest("rounds", repr((sorted(map(Path.resolve, pile)), task.model, task.image_size)))
-        outlook = Outlook.of(chain([first], unseen), self.check, self.examples, cache, key)
-        say(str(outlook))
-        if task.classifier is not None:
-            say("These figures are too good if the pile holds the saved classifier's own examples")
-        return outlook
 
     def _adapted(self, cache: DiskCache) -> AnyClassifier:
         examples, classes = self.examples, self.examples.classes

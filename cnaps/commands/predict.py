@@ -113,10 +113,6 @@ def run(
             _summarise(table, out)
             if out and is_finished:
                 _check_finished(table, out)
-            confidences = (
-                (row.content, row.confidence) for row in table.rows() if row.confidence is not None
-            )
-            gallery.outlook = adapting.outlook(confidences, sources, cache)
         if truth:
             gallery.comparison = compare(table, truth, classifier.classes, examples)
             say(f"True labels from {truth.description}\n{gallery.comparison}")

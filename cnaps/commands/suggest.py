@@ -52,12 +52,11 @@ def run(options: Suggest, task: Source, reading: Reading, machine: Machine) -> N
                 reader.known = dict(zip(adapting.pile_contents, support.pile, strict=True))
             others = [e.image for e in examples.by_identity.values() if e.label == UNKNOWN or not classifier]
             picks = pick(pile, options.count, reader, embedder.frozen.width, others, classifier)
-            outlook = adapting.outlook(picks.confidences, sources, cache) if classifier else None
             with outputs.together():
                 if out:
                     write_table(out, ["path", "label"], [Row(absolute_name(i.image)) for i in picks.items])
                 if page:
-                    gallery = Gallery("Images to label", examples, adapting.check, outlook)
+                    gallery = Gallery("Images to label", examples, adapting.check)
                     _show(gallery, picks, classifier, cache)
                     if classifier:
                         gallery.explain(classifier, options.heat_maps)

@@ -21,7 +21,6 @@ from cnaps.labelling.overlays import PAGE_SIDE, overlays
 from cnaps.labelling.permissions import restrict
 from cnaps.labelling.progress import with_progress
 from cnaps.labelling.rows import Answer, Row
-from cnaps.labelling.stopping import Outlook
 from cnaps.labelling.truth import Comparison
 from episodes.batches import UNKNOWN
 from episodes.errors import DataError, counted
@@ -51,7 +50,6 @@ class Gallery:
     title: str
     examples: LabelledFiles
     check: Check | None = None
-    outlook: Outlook | None = None
     comparison: Comparison | None = None
     lead: str = ""
     shown: list[Answer] = field(default_factory=list)
@@ -95,7 +93,7 @@ class Gallery:
             gallery=self,
             figures=self._figures(),
             matrix=matrix,
-            report="\n".join(str(part) for part in (self.comparison, self.check, self.outlook) if part),
+            report="\n".join(str(part) for part in (self.comparison, self.check) if part),
             data=self._data(cache) | {"matrix": matrix["names"]},
         )
         images = [image for image, _ in self.shown] + [example.image for example in self.examples.support]
@@ -116,10 +114,6 @@ class Gallery:
             is_right = self.comparison.is_right
             figures.append((f"{is_right.mean():.1%}", f"right, of {len(is_right):,}", None))
             figures.append((f"{(~is_right).sum():,}", "wrong", "wrong"))
-        elif self.outlook:
-            accuracy, low, high, acceptable, _ = self.outlook.estimate
-            figures.append((f"{accuracy:.0%}", f"estimated accuracy ({low:.0%} to {high:.0%})", None))
-            figures.append((f"{acceptable:.0%}", "acceptable at 95% precision", None))
         if unknown := sum(bool(row.unknown) for _, row in self.shown):
             figures.append((f"{unknown:,}", "unknown", "unknown"))
         if self.check and (suspects := len(self.check.suspects)):

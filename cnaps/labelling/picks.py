@@ -19,13 +19,11 @@ _BATCH = 32
 
 
 class Picks(NamedTuple):
-    """The picked images, their final features [count, width], how many images were readable, and the
-    content of each of those with the classifier's confidence."""
+    """The picked images, their final features [count, width], and how many images were readable."""
 
     items: list[Item]
     features: Tensor
     pile: int
-    confidences: list[tuple[str | None, float]]
 
 
 def pick(
@@ -43,14 +41,13 @@ def pick(
         labelled: Images that have a label, and are no examples of the classifier.
     """
     items: list[Item] = []
-    finals, doubts, confidences = [], [], []
+    finals, doubts = [], []
     for batch in in_batches(with_progress(pile, "embedding", len(pile)), _BATCH):
         items += batch
         if len(features := reader.read(batch)):
             finals.append(features[:, :width].cpu().clone())
             prediction = classifier.predict_features(features) if classifier else None
             doubts.append(doubt_of(prediction.probs) if prediction else torch.zeros(len(features)))
-            confidences += prediction.confidence.tolist() if prediction else []
     problems = [f"{item.image}: {item.error}" for item in items if item.error]
     if not finals:
         raise DataError(f"no query could be read: {some_of(problems, 3)}")
@@ -68,10 +65,4 @@ def pick(
         )
         unwanted = closest[:, 0] >= len(examples)
     rows = next_picks(final, min(count, len(final)), torch.cat([examples, others]), doubt, unwanted)
-    contents = (item.content for item in readable)
-    return Picks(
-        [readable[row] for row in rows],
-        final[rows],
-        len(readable),
-        list(zip(contents, confidences, strict=False)),
-    )
+    return Picks([readable[row] for row in rows], final[rows], len(readable))

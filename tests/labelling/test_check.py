@@ -1,11 +1,6 @@
-from pathlib import Path
-
 import numpy as np
-import pytest
-from scipy.special import expit
 
 from cnaps.labelling.check import Check
-from cnaps.labelling.stopping import Reliability, estimate
 
 
 def test_the_check():
@@ -23,23 +18,3 @@ def test_the_check():
         "Examples that look mislabelled:",
         "  5.png: 90% cat, 6% dog",
     ]
-
-
-def test_the_estimate_holds_for_piles_that_follow_its_model():
-    rng, model, covered, accepted = np.random.default_rng(0), Reliability(), [], []
-    for _ in range(200):
-        confidence = rng.beta(rng.uniform(1, 8), 1, 150)
-        is_right = rng.random(150) < expit(model.scores(confidence) + rng.normal(0, model.deviation))
-        found = estimate(confidence)
-        covered.append(found.low <= is_right.mean() <= found.high)
-        accepted += list(is_right[confidence >= found.least_confidence])
-        assert found.acceptable == pytest.approx(np.mean(confidence >= found.least_confidence))
-    assert 0.9 < np.mean(covered) < 0.99 and 0.95 < np.mean(accepted) < 0.99
-
-
-def test_a_round_is_compared_with_the_last_one_that_had_other_labels(cnaps):
-    line = "predict --query photos --out labels.csv --overwrite --support examples"
-    assert "Estimated accuracy on the pile" in cnaps(line) and "Since" not in cnaps(line)
-    Path("more.csv").write_text("path,label\nphotos/fox/0.png,fox\nphotos/fox/1.png,fox")
-    for again in (line, "suggest --query photos --count 1 --out next.csv --support examples"):
-        assert "going from 24 labels to 26 moved the estimate by" in cnaps(f"{again} more.csv")
