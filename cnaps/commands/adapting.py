@@ -129,10 +129,10 @@ class Adapting:
             file, backbone=self._task.backbone, device=ranks.pick_device(machine.device)
         )
         embedder = classifier.task.embedder
-        if isinstance(machine, QuickMachine) and machine.fast and not embedder.frozen.is_fast:
+        if isinstance(machine, QuickMachine) and machine.fast not in (None, embedder.frozen.is_fast):
             raise ValueError(
-                f"{file} was saved without --fast, and queries must go the same way as its examples: "
-                "leave out --fast, or save it again with --support and --fast"
+                f"{file} was saved {'without' if machine.fast else 'with'} --fast, and queries must go the "
+                "same way as its examples: leave out --fast, or save it again from --support"
             )
         self._protect_backbone(embedder.frozen.origin)
         classifier.noise = chosen_noise(classifier.noise, self._sampling)

@@ -59,7 +59,7 @@ def set_up(
     if image_size is not None:
         model.image_size = image_size
     model.chunk_size, model.precision = machine.chunk_size, machine.precision
-    model.fast = isinstance(machine, QuickMachine) and machine.fast
+    model.fast = isinstance(machine, QuickMachine) and bool(machine.fast)
     model.noise = chosen_noise(model.noise, sampling)
     model.to(device)
     if sampling.noise:  # a placement that selects nothing shows only in a pass

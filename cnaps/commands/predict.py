@@ -26,7 +26,7 @@ from cnaps.commands.options.shared import Machine, Reading, Sampling
 from cnaps.config.settings import Inference
 from cnaps.features.cache import digest
 from cnaps.features.files import content_of, identity
-from cnaps.labelling.examples import LabelledFiles, members, read_source
+from cnaps.labelling.examples import LabelledFiles, check_spellings, members, read_source
 from cnaps.labelling.gallery import Gallery
 from cnaps.labelling.overlays import FILE_SIDE, check_folder, overlays, write_overlays
 from cnaps.labelling.progress import with_progress
@@ -102,12 +102,12 @@ def run(
         cache = stack.enter_context(closing(open_cache(task)))
         is_independent = options.independent or inference.samples > 1
         classifier = adapting.classifier(cache, None if is_independent else queries, inference.transductive)
+        if truth:
+            check_spellings([*map(str, classifier.classes), *truth.labels], adapting.hints)
 
         gallery = Gallery("Predictions", examples, adapting.check)
         if sources:
-            # A saved classifier has its early exit for any pile, and must give this table again.
-            expected = math.inf if save else len(queries)
-            labeller = Labeller(classifier, inference, options.unknown_rate, cache, examples, expected)
+            labeller = Labeller(classifier, inference, options.unknown_rate, cache, examples, math.inf)
             labeller.reuse_pile(adapting.pile_contents)
             table = _label(labeller, queries, journal, bool(adapting.pile_contents))
             _summarise(table, out)
@@ -175,7 +175,8 @@ def _read_truth(source: str | None, hints: Hints) -> Labelled | None:
 def _settings(examples: LabelledFiles, task: Source, options: Predict, *groups: Any) -> dict[str, Any]:
     """All that decides a query's row. The sizes of chunks and of the cache don't."""
     flags = {f"--{name}": value for group in (task, *groups) for name, value in asdict(group).items()}
-    del flags["--chunk_size"], flags["--cache_gb"]
+    del flags["--chunk_size"], flags["--cache_gb"], flags["--distinct_labels"]
+    flags["--fast"] = bool(flags["--fast"])
     labels = [(each.content, each.label, each.group, each.source) for each in examples.by_identity.values()]
     files = [content_of(LazyImage(str(path))) for path in model_files(task)]
     digests = {"the examples": digest(repr(labels)), "the model": digest(repr(files))}

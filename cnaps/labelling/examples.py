@@ -1,7 +1,7 @@
 """The labelled images of several sources, and the classifier that they make."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from episodes.collecting import Labelled, read_labelled
 from episodes.errors import DataError, log, some_of
 from episodes.hints import Hints
 from episodes.images import LazyImage
-from episodes.naming import as_seen
+from episodes.naming import as_seen, check_distinct
 from episodes.outputs import begins_with
 
 AnyClassifier = Classifier | EnsembleClassifier
@@ -133,18 +133,19 @@ def read_examples(sources: Sequence[Path], hints: Hints, skip_corrupt: bool = Fa
     found: dict[str, Example] = {}
     spellings: dict[str, str] = {}
     keys_by_content = defaultdict[str, list[str]](list)
-    descriptions = []
+    descriptions, names_by_label = [], dict[str, dict[str, str]]()
     for position, source in enumerate(sources):
         labelled = read_source(source, hints, skip_corrupt=skip_corrupt, to_learn_from=True)
         descriptions.append(labelled.description)
         groups: Sequence[str | None] = labelled.groups or [None] * len(labelled.images)
-        entries, changed = {}, []
+        entries, changed, named = {}, [], defaultdict[str, dict[str, str]](dict)
         for index, (image, given, group) in enumerate(
             zip(labelled.images, labelled.labels, groups, strict=True)
         ):
             label, key, content = spellings.get(as_seen(given), given), identity(image), content_of(image)
             is_listed = source.is_file() and (image.path is not None or source.suffix.lower() == ".csv")
             example = Example(image, label, content, group, position, source, is_listed)
+            named[content or key].setdefault(label, image.name)
             for same in keys_by_content[content or key]:
                 changed += [f"{found[same].image} ({found[same].label} is now {label})"] * (
                     found[same].label != label
@@ -157,6 +158,7 @@ def read_examples(sources: Sequence[Path], hints: Hints, skip_corrupt: bool = Fa
             else:  # two links to one file, in one source, stay two examples
                 entries[f"{key}\0{position} {index}" if key in entries else key] = example
         found |= entries
+        names_by_label |= named  # a later source settles an earlier one's doubt
         for key, example in entries.items():
             keys_by_content[example.content or key].append(key)
         spellings |= {as_seen(example.label): example.label for example in entries.values()}
@@ -164,4 +166,13 @@ def read_examples(sources: Sequence[Path], hints: Hints, skip_corrupt: bool = Fa
             log.warning(
                 "%s: as the later source, it wins on %d labels: %s", source, len(changed), some_of(changed)
             )
+    check_spellings([example.label for example in found.values()], hints)
+    for names in (names for names in names_by_label.values() if len(names) > 1):
+        copies = ", ".join(f"{name} is {label}" for label, name in names.items())
+        log.warning("One picture has %d labels, so remove the wrong one: %s", len(names), copies)
     return LabelledFiles(found, descriptions)
+
+
+def check_spellings(labels: Iterable[str], hints: Hints) -> None:
+    """Refuse labels of several sources that may be one class, unless they even look the same."""
+    check_distinct((as_seen(label) for label in labels if label != UNKNOWN), hints)

@@ -112,5 +112,7 @@ def test_fast_features_have_their_own_keys_and_a_classifier_keeps_its_mode(cnaps
     assert sum(embedded) == 40
     again = "predict --query photos --out again.csv --fast --classifier"
     assert "was saved without --fast" in cnaps(f"{again} plain.safetensors", status=1)
+    slow = again.replace("--fast", "--fast false")
+    assert "was saved with --fast" in cnaps(f"{slow} fast.safetensors", status=1)
     cnaps(f"{again} fast.safetensors")
     assert table("again.csv") == table("labels.csv")

@@ -132,3 +132,35 @@ def test_a_classifier_reads_its_queries_with_the_range_of_its_examples(project, 
 def test_a_repeated_source_flag_gets_a_notice(cnaps, caplog):
     cnaps("predict --support photos --support examples")
     assert "only the last --support counts" in caplog.text
+
+
+@pytest.mark.parametrize("typed", ["CAT", "c-at"])
+@pytest.mark.parametrize(
+    "flags", ["--support examples typed.csv", "--support examples --query photos --truth typed.csv"]
+)
+def test_two_spellings_of_a_label_stop_the_command_unless_they_are_said_to_differ(cnaps, typed, flags):
+    Path("typed.csv").write_text(f"path,label\nphotos/cat/0.png,{typed}\nphotos/dog/0.png,dog")
+    assert f"'cat' and '{typed}'" in cnaps(f"predict {flags}", status=1)
+    assert typed in cnaps(f"predict {flags} --distinct_labels")
+
+
+def test_a_later_source_may_respell_a_whole_class(project):
+    Path("fixes.csv").write_text(
+        "path,label\n" + "".join(f"{p},Cat\n" for p in Path().glob("examples/cat/*"))
+    )
+    assert read("examples", "fixes.csv").classes == ["Cat", "dog", "emu"]
+
+
+@pytest.mark.parametrize("make", [shutil.copy, lambda old, new: Path(new).symlink_to(Path(old).absolute())])
+@pytest.mark.parametrize("sources", ["examples", "listed.csv", "spare examples", "examples listed.csv"])
+def test_a_picture_with_two_labels_is_named_until_a_later_source_settles_it(project, caplog, make, sources):
+    make("examples/cat/4.png", "examples/dog/other.png")
+    shutil.copy("examples/cat/4.png", "third.png")
+    Path("listed.csv").write_text("path,label\nexamples/cat/4.png,cat\nthird.png,dog")
+    read(*sources.split())
+    (notice,) = (line for line in caplog.messages if "has 2 labels" in line)
+    assert "cat/4.png is cat" in notice and f"{'third' if 'csv' in sources else 'other'}.png is dog" in notice
+    caplog.clear()
+    Path("fixes.csv").write_text("path,label\nthird.png,cat")
+    read(*sources.split(), "fixes.csv")
+    assert "has 2 labels" not in caplog.text

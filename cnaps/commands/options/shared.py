@@ -19,11 +19,13 @@ class Reading:
         path_column: The column of a label file that names the images, where its name doesn't tell.
         label_column: The column of a label file that holds the labels, where its name doesn't tell.
         value_range: The values of black and of white in images that aren't plain 8-bit ones, as in 0 4095.
+        distinct_labels: Labels that differ only in letter case, spacing or punctuation are different classes.
     """
 
     path_column: str | None = None
     label_column: str | None = None
     value_range: list[float] | None = None
+    distinct_labels: bool = False
 
     def hints(self) -> dict[str, Any]:
         """These settings alone, as keywords for `open_dataset`, `pack` or `Hints`."""
@@ -92,9 +94,10 @@ class QuickMachine(Machine):
 
     Args:
         fast: Use the quickest arithmetic and JPEG decoding, and answer easy queries from smaller images.
+            It is off by default, and a saved classifier keeps its own mode.
     """
 
-    fast: bool = False
+    fast: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
