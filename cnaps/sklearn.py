@@ -14,6 +14,7 @@ from cnaps.classifier import Classifier
 from cnaps.compute.sharing import view_of
 from cnaps.config.settings import SHIPPED
 from cnaps.features.cache import FeatureCache
+from cnaps.features.given import column_names
 from cnaps.model import CNAPs
 from cnaps.storage.models import model_file
 from episodes.batches import as_batch
@@ -89,7 +90,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             ValueError: If there are fewer than two classes, the lengths differ, or `X` can't be read.
         """
         if is_matrix := _is_matrix(X):
-            X, y = validate_data(self, _detached(X), y, dtype=np.float64)
+            checked, y = validate_data(self, _detached(X), y, dtype=np.float64)
+            X = X if column_names(X) else checked
         else:
             self.__dict__.pop("n_features_in_", None)
             y = validate_data(self, y=y)
@@ -111,10 +113,10 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithms of `predict_proba`."""
         check_is_fitted(self)
-        if self.classifier_.task.reads_features:
-            X = validate_data(self, _detached(X), dtype=np.float64, reset=False)
-        else:
+        if not self.classifier_.task.reads_features:
             X = _images(X)
+        elif not column_names(X):  # the classifier reads a table by name, in any order
+            X = validate_data(self, _detached(X), dtype=np.float64, reset=False)
         # Normalised again in float64, since scikit-learn's metrics check that rows sum to 1.
         return self.classifier_.predict(X).log_probs.double().log_softmax(1).numpy()
 

@@ -24,7 +24,7 @@ from cnaps.compute.sharing import snapshot_of
 from cnaps.config.parts import find_part
 from cnaps.features.cache import FeatureCache
 from cnaps.features.embedder import Embedder, runs_in_half
-from cnaps.features.given import NoBackbone, Rows
+from cnaps.features.given import NoBackbone, Rows, column_names
 from cnaps.features.pixels import Pixels
 from cnaps.heads import Head
 from cnaps.heads.given_features import FeatureHead
@@ -81,7 +81,14 @@ class Task:
     @classmethod
     @without_autocast()
     def of_features(
-        cls, features: Any, labels: Labels, *, groups: Groups | None = None, pile: Any = None, seed: int = 0
+        cls,
+        features: Any,
+        labels: Labels,
+        *,
+        groups: Groups | None = None,
+        pile: Any = None,
+        seed: int = 0,
+        columns: list[str] | None = None,
     ) -> Self:
         """The task of `Classifier.from_features`. It reads features wherever another reads images."""
         rows = Rows(features)
@@ -91,6 +98,7 @@ class Task:
         task = cls(
             embedder, *parts, Dropout(placement="last", exempt_input=False), _ROWS_AT_ONCE, support=support
         )
+        task.options = {"columns": columns or column_names(features)}
         return task if pile is None else task.with_pile(pile, seed)
 
     def __repr__(self) -> str:
@@ -200,7 +208,7 @@ class Task:
 
     def pixels(self, images: Images, reused: bool = False) -> Pixels:
         if self.reads_features:
-            return Rows(images, self.embedder.frozen.width)
+            return Rows(images, self.embedder.frozen.width, self.options["columns"])
         return Pixels(images, self.preprocessing, next(self.embedder.frozen.parameters()), reused)
 
     def kept_support(self, purpose: str) -> FittedSupport:
@@ -230,7 +238,7 @@ class Task:
             "noise": self.noise.to_dict(),
             "fast": self.embedder.frozen.is_fast,
             "merges_tokens": self.embedder.frozen.merges_tokens,
-        }
+        } | ({"columns": self.options["columns"]} if self.reads_features else {})
         tensors = with_prefix("backbone", weights) | with_prefix("embedder", self.embedder.task_values())
         return header, tensors | with_prefix("head", self.head.values)
 
@@ -262,6 +270,7 @@ class Task:
             Preprocessing(**header["preprocessing"]),
             Noise.from_dict(header["noise"]),
             _ROWS_AT_ONCE if reads_features else Chunks(chunk_size_on(like.device)),
+            options={"columns": header.get("columns")} if reads_features else {},
         )
 
     @without_autocast()

@@ -1,11 +1,13 @@
 """A classifier from another model's features."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.datasets import load_iris, load_wine, make_moons
 
 from cnaps import Classifier, CNAPs
+from cnaps.sklearn import FewShotClassifier
 
 
 def blobs(shot, seed, width=64, way=4, apart=0.35):
@@ -60,7 +62,7 @@ def test_copies_and_groups_dont_flatter_the_held_out_accuracy():
     copied = Classifier.from_features(np.tile(features, (3, 1)), np.tile(labels, 3))
     bursts = np.tile(features, (3, 1)) + np.random.default_rng(1).normal(0, 0.01, (120, 64))
     grouped = Classifier.from_features(bursts, np.tile(labels, 3), groups=list(range(40)) * 3)
-    assert copied.copies == 80
+    assert len(copied.example_features) == 120 and copied.held_out.shots.tolist() == [10] * 4
     assert copied.held_out.accuracy < 0.5 and grouped.held_out.accuracy < 0.5
     assert grouped.predict(blobs(50, 2, apart=0)[0]).unknown().float().mean() < 0.2
 
@@ -117,3 +119,44 @@ def test_a_backbones_own_features_may_be_arrays(tiny_resnet, manual_folder):
     torch.testing.assert_close(
         classifier.predict_features(features).probs, classifier.predict("examples").probs
     )
+
+
+@pytest.mark.parametrize(("width", "levels"), [(1, 2), (3, 2), (12, 2), (2, 4)])
+def test_equal_rows_of_few_values_are_ordinary_data(width, levels):
+    random = np.random.default_rng(0)
+    labels = random.integers(0, 2, 1200)
+    votes = np.where(random.random((1200, width)) < 0.8, labels[:, None], 1 - labels[:, None])
+    rows = votes + 2 * random.integers(0, levels // 2, votes.shape)
+    classifier = Classifier.from_features(rows[:600], labels[:600])
+    accuracy = (classifier.predict(rows[600:]).labels == labels[600:]).mean()
+    assert accuracy > ((votes.mean(1) > 0.5) == labels)[600:].mean() - 0.04
+    assert abs(classifier.held_out.accuracy - accuracy) < 0.06
+
+
+def test_a_tables_columns_are_read_by_name(tmp_path):
+    names = [f"f{i}" for i in range(12)]
+    (rows, labels), (queries, truth) = blobs(3, 0, 12, apart=1), blobs(5, 1, 12, apart=1)
+    table, query = pd.DataFrame(rows, columns=names), pd.DataFrame(queries, columns=names)
+    other, classifier = query[sorted(names)], Classifier.from_features(table, labels)
+    classifier.save(tmp_path / "saved.safetensors")
+    for each in (
+        classifier,
+        Classifier.load(tmp_path / "saved.safetensors"),
+        classifier.update(query, truth),
+        classifier.update(query, truth, full_adaptation=True),
+        FewShotClassifier().fit(table, labels).classifier_,
+    ):
+        assert each.predict(other).probs.equal(each.predict(queries).probs)
+        assert each.suggest(other, 3) == each.suggest(queries, 3)
+        with pytest.raises(ValueError, match=r"lacks \['f3'\], and it also has \['id'\]"):
+            each.predict(query.rename(columns={"f3": "id"}))
+    for make in (
+        lambda given: classifier.update(given, truth),
+        lambda given: Classifier.from_features(table, labels, pile=given),
+    ):
+        assert make(other).predict(queries).probs.equal(make(queries).predict(queries).probs)
+    estimator = FewShotClassifier().fit(table, labels)
+    assert (estimator.predict_proba(other) == estimator.predict_proba(query)).all()
+    twice = table.rename(columns={"f1": "f0"})
+    with pytest.raises(ValueError, match=r"several named \['f0'\]"):
+        Classifier.from_features(twice, labels).predict(twice.iloc[:, ::-1])

@@ -1,5 +1,7 @@
 """Features from another model, in the places of images and of their backbone."""
 
+import reprlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,8 +14,33 @@ from cnaps.features.pixels import Pixels
 from episodes.preprocessing import Preprocessing
 
 
-def as_rows(features: Any, width: int | None = None) -> Tensor:
-    """A copy of a matrix as float64 [N, d] on the CPU. In float32, a large offset would swamp the signal."""
+def column_names(features: Any) -> list[str] | None:
+    """Those of a table from pandas, Polars or Arrow, or None for a plain matrix."""
+    names = features.column_names if hasattr(type(features), "column_names") else None
+    names = names or getattr(features, "columns", None)
+    return None if names is None else list(map(str, names))
+
+
+def _order(given: list[str] | None, wanted: list[str] | None) -> list[int] | None:
+    """Where a table has each of the wanted columns, or None if they are taken as they come."""
+    if given is None or wanted is None or given == wanted:
+        return None
+    have, want = Counter(given), Counter(wanted)
+    faults = {"it lacks": want - have, "it also has": have - want}
+    if have == want:
+        faults = {"it has another order, and several named": have - Counter(have.keys())}
+    if told := [f"{fault} {reprlib.repr(list(names))}" for fault, names in faults.items() if names]:
+        raise ValueError(f"this table's columns aren't those of the examples: {', and '.join(told)}")
+    places = {name: place for place, name in enumerate(given)}
+    return [places[name] for name in wanted]
+
+
+def as_rows(features: Any, width: int | None = None, columns: list[str] | None = None) -> Tensor:
+    """A copy of a matrix as float64 [N, d] on the CPU. In float32, a large offset would swamp the signal.
+
+    A table's columns are put in the order of `columns`.
+    """
+    order = _order(column_names(features), columns)
     if isinstance(features, list | tuple) and features and all(isinstance(row, Tensor) for row in features):
         features = [row.tolist() for row in features]
     try:
@@ -29,14 +56,14 @@ def as_rows(features: Any, width: int | None = None) -> Tensor:
         raise ValueError(f"the features must be a matrix [N, {width or 'd'}], not {list(rows.shape)}")
     if len(bad := (~rows.isfinite().all(1)).nonzero()):
         raise ValueError(f"row {int(bad[0])} of the features has NaN or infinite values")
-    return rows
+    return rows if order is None else rows[:, order]
 
 
 class Rows(Pixels):
     """Features [N, width] that are read as `Pixels` are."""
 
-    def __init__(self, features: Any, width: int | None = None) -> None:
-        self.images, self.preprocessing = as_rows(features, width), Preprocessing()
+    def __init__(self, features: Any, width: int | None = None, columns: list[str] | None = None) -> None:
+        self.images, self.preprocessing = as_rows(features, width, columns), Preprocessing()
 
     def __getitem__(self, index: slice | Tensor) -> Tensor:
         return self.raw(index)
