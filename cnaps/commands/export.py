@@ -13,6 +13,8 @@ from cnaps.labelling.examples import members
 def run(options: Export, task: Source, reading: Reading) -> None:
     if len(task.model) > 1:
         raise ValueError("an ensemble can't be exported: give one --model")
+    if task.classifier is not None and reading.value_range:
+        raise ValueError("--value_range needs --support: a saved classifier is exported with its own range")
     check_installed()
     out = output_path("--out", options.out, ".onnx")
     assert out is not None

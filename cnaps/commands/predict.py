@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
-from itertools import starmap
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from cnaps.commands.options.predict import Predict, Source
 from cnaps.commands.options.shared import Machine, Reading, Sampling
 from cnaps.config.settings import Inference
 from cnaps.features.cache import digest
-from cnaps.features.files import content_of, identity
+from cnaps.features.files import content_of
 from cnaps.labelling.examples import LabelledFiles, check_spellings, members, read_source
 from cnaps.labelling.gallery import Gallery
 from cnaps.labelling.overlays import FILE_SIDE, check_folder, overlays, write_overlays
@@ -104,6 +104,11 @@ def run(
         classifier = adapting.classifier(cache, None if is_independent else queries, inference.transductive)
         if truth:
             check_spellings([*map(str, classifier.classes), *truth.labels], adapting.hints)
+        sorter = None
+        if copies:
+            given = (each.image for each in examples.by_identity.values())
+            inputs = chain(given, queries, queries.labelled.values(), truth.images if truth else ())
+            sorter = Sorter(copies, classifier.classes, options.sort_as, inputs)
 
         gallery = Gallery("Predictions", examples, adapting.check)
         if sources:
@@ -117,8 +122,8 @@ def run(
             gallery.comparison = compare(table, truth, classifier.classes, examples)
             say(f"True labels from {truth.description}\n{gallery.comparison}")
         # Before the files, so that after a kill in the middle the same command isn't refused.
-        if copies:
-            _sort(copies, options.sort_as, table, examples, classifier.classes)
+        if sorter:
+            _sort(sorter, table, examples)
         if pictures:
             write_overlays(pictures, overlays(classifier, table, len(queries), FILE_SIDE))
             say(f"The overlays are in {pictures}")
@@ -158,6 +163,8 @@ def _check_flags(options: Predict, task: Source, inference: Inference, sampling:
         raise ValueError("--readapt fits heads without the pile: leave out --pile or --readapt")
     if not options.query and inference != Inference(seed=inference.seed if task.steps or task.pile else 0):
         raise ValueError("--samples, --transductive, --coverage and --seed take effect only with --query")
+    if not options.query and options.unknown_rate != Predict.unknown_rate:
+        raise ValueError("--unknown_rate takes effect only with --query: a saved classifier doesn't keep it")
 
 
 def _read_truth(source: str | None, hints: Hints) -> Labelled | None:
@@ -223,12 +230,10 @@ def _check_finished(table: _Table, out: Path) -> None:
     say(f"{out} is finished already")
 
 
-def _sort(folder: Path, kind: str, table: _Table, examples: LabelledFiles, classes: list) -> None:
+def _sort(sorter: Sorter, table: _Table, examples: LabelledFiles) -> None:
     def assigned(image: LazyImage, content: str | None, predicted: str = UNKNOWN) -> Assignment:
-        if example := examples.find(image, content):
-            # A label that was read from this very folder is no news to it.
-            return Assignment(image, content, example.label, example.labelled_by.resolve() != place)
-        return Assignment(image, content, predicted)
+        example = examples.find(image, content)
+        return Assignment(image, content, example.label if example else predicted)
 
     def pile() -> Iterator[Assignment]:
         for key, image in sorted(table.queries.labelled.items()):
@@ -237,8 +242,7 @@ def _sort(folder: Path, kind: str, table: _Table, examples: LabelledFiles, class
             if not row.error:
                 yield assigned(image, row.content, UNKNOWN if row.unknown else str(row.label))
 
-    place, every = folder.resolve(), examples.by_identity.values()
-    sorter = Sorter(folder, classes, kind, {identity(each.image) for each in every})
+    every = examples.by_identity.values()
     total = len(table.queries.labelled) + len(table.queries)
     sorter.sort(with_progress(pile(), "sorting", total), (assigned(e.image, e.content) for e in every))
     say(str(sorter))

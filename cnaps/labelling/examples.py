@@ -167,6 +167,8 @@ def read_examples(sources: Sequence[Path], hints: Hints, skip_corrupt: bool = Fa
                 "%s: as the later source, it wins on %d labels: %s", source, len(changed), some_of(changed)
             )
     check_spellings([example.label for example in found.values()], hints)
+    if hints.group_column and not any(example.group for example in found.values()):
+        raise DataError(f"--groups {hints.group_column}: no label file of --support has such a column")
     for names in (names for names in names_by_label.values() if len(names) > 1):
         copies = ", ".join(f"{name} is {label}" for label, name in names.items())
         log.warning("One picture has %d labels, so remove the wrong one: %s", len(names), copies)
@@ -175,4 +177,4 @@ def read_examples(sources: Sequence[Path], hints: Hints, skip_corrupt: bool = Fa
 
 def check_spellings(labels: Iterable[str], hints: Hints) -> None:
     """Refuse labels of several sources that may be one class, unless they even look the same."""
-    check_distinct((as_seen(label) for label in labels if label != UNKNOWN), hints)
+    check_distinct([*map(as_seen, labels), UNKNOWN], hints)

@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import lru_cache
@@ -10,7 +11,7 @@ from pathlib import Path
 from cnaps.features.files import identity
 from cnaps.labelling.copies import is_sorted
 from episodes.collecting import find_unlabelled
-from episodes.errors import DataError, log
+from episodes.errors import DataError, counted, log
 from episodes.hints import Hints
 from episodes.images import LazyImage
 
@@ -45,15 +46,15 @@ class Queries:
         """Take a source's images, but for sorted copies in a folder below it, and say whether it has any."""
 
         @lru_cache(64)
-        def holds_copies(folder: Path) -> bool:
-            is_below = folder != source and folder.is_relative_to(source)
-            return is_below and (
-                folder.resolve() == copies or is_sorted(folder) or holds_copies(folder.parent)
-            )
+        def sorted_above(folder: Path) -> Path | None:
+            if folder == source or not folder.is_relative_to(source):
+                return None
+            return folder if folder.resolve() == copies or is_sorted(folder) else sorted_above(folder.parent)
 
-        has_any = False
+        has_any, skipped = False, Counter[Path]()
         for image in find_unlabelled(source, self._hints):
-            if image.path and holds_copies(image.path.parent):
+            if image.path and (folder := sorted_above(image.path.parent)):
+                skipped[folder] += 1
                 continue
             has_any, key = True, identity(image)
             if key in labelled:
@@ -63,6 +64,8 @@ class Queries:
             else:
                 row = os.fsencode(key), os.fsencode(image.name), position, os.fsencode(image.problem or "")
                 self._database.execute(_INSERT, row)
+        for folder, count in skipped.items():
+            log.warning("Left out %s in the sorted folder %s", counted(count, "image"), folder)
         return has_any
 
 

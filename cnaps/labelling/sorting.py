@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -15,7 +15,7 @@ from typing import NamedTuple
 from cnaps.features.cache import digest
 from cnaps.features.files import content_of, identity
 from cnaps.labelling.check import section
-from cnaps.labelling.copies import Copy, Record, folder_of, is_sorted
+from cnaps.labelling.copies import RECORD_FILE, Copy, Record, is_sorted
 from cnaps.labelling.permissions import restrict
 from episodes.batches import UNKNOWN
 from episodes.classes import Label
@@ -24,7 +24,7 @@ from episodes.files import PARTIAL, atomic_path, replacing
 from episodes.hints import Hints
 from episodes.images import LazyImage, read_image
 from episodes.naming import composed
-from episodes.outputs import locked
+from episodes.outputs import LOCK_FILE, locked
 
 # What some file system refuses, or would take for a path, a device or a hidden file.
 _UNSAFE = re.compile(
@@ -32,50 +32,72 @@ _UNSAFE = re.compile(
     re.IGNORECASE,
 )
 _NAME_BYTES = 200
-_DRAGGED = "where you put them, as corrections"
-_FIXED = "in place, since they were edited or a label file names them"
+_GONE = "whose copies have gone from their places, and are made again only in a new folder"
+_FIXED = "in another class, whose copies were edited, are yours, or are inputs of this command"
 _LINKS = {"symlink": Path.symlink_to, "hardlink": Path.hardlink_to}
 
 
 class Assignment(NamedTuple):
-    """An image, the digest of its content, its label, and whether the user gave that label."""
+    """An image, the digest of its content, and its label."""
 
     image: LazyImage
     content: str | None
     label: str
-    is_given: bool = False
 
 
 class Sorter:
-    """Leaves each image in exactly one class folder. It moves only its own copies, while they are unchanged.
+    """Gives each image one copy in its class's folder. Nothing changes before `sort`.
+
+    It follows no link, and moves only its own copies, while they are unchanged and where it put them.
 
     Args:
         kind: "copy", "hardlink" or "symlink".
-        inputs: The identities of files that the command reads, which stay where they are.
+        inputs: The images that the command reads, which stay where they are.
     """
 
     def __init__(
-        self, root: Path, classes: Iterable[Label], kind: str = "copy", inputs: Container[str] = ()
+        self, root: Path, classes: Iterable[Label], kind: str = "copy", inputs: Iterable[LazyImage] = ()
     ) -> None:
-        self._root, self._kind, self._inputs = root, kind, inputs
-        for left_by_a_kill in root.glob("*/" + PARTIAL + "[0-9a-f]" * 12 + "*"):
-            left_by_a_kill.unlink()
+        self._root, self._kind = root, kind
         self._folders = {label: _as_listed(root, name) for label, name in folder_names(classes).items()}
         self._record = record = Record(root)
         record.labels |= {name: label for label, name in self._folders.items()}
-        record.rewrite()
+        files = (image.path for image in inputs if image.path)
+        ends = (
+            Path(end)
+            for file in files
+            for end in (os.path.realpath(file), Path(os.path.realpath(file.parent), file.name))
+        )
+        self._inputs = {end for end in ends if end.is_relative_to(record.root)}
+        # The place of a copy that has gone stays free, since the user may put it back.
+        self._taken = {copy.place for copy in record.copies.values()}
         self._by_content, self._users_files = defaultdict(list), defaultdict(list)
         for copy in record.copies.values():
             self._by_content[copy.content].append(copy.key)
-        for place in sorted(record.others):
-            self._users_files[_unnumbered(place)].append(place)
+        for folder in filter(record.is_plain, (record.root / name for name in record.labels)):
+            for place in sorted({f"{folder.name}/{file.name}" for file in folder.iterdir()} - self._taken):
+                self._users_files[_unnumbered(place)].append(place)
         self._done: set[tuple[str, str]] = set()
+        self._moved_from: set[Path] = set()
         self._numbers: Counter[str] = Counter()
         self.counts: Counter[str] = Counter()
-        self.kept: dict[str, list[str]] = defaultdict(list)
+        self.left: dict[str, list[str]] = defaultdict(list)
+        for name in self._folders.values():
+            self._check_folder(name)
+        # Whoever takes links for copies may delete or edit the originals.
+        for copy in record.copies.values():
+            if copy.kind in _LINKS and copy.kind != kind and record.is_in_place(copy):
+                raise ValueError(
+                    f"{root} holds {copy.kind}s: add --sort_as {copy.kind}, or choose a new folder"
+                )
 
     def sort(self, pile: Iterable[Assignment], examples: Iterable[Assignment] = ()) -> None:
         """Place the pile. `examples` get no new copies, but those of an earlier sort follow their labels."""
+        record = self._record
+        if record.interrupted and record.is_plain(folder := record.root / record.interrupted.folder):
+            for left_by_a_kill in folder.glob(PARTIAL + "[0-9a-f]" * 12 + "*"):
+                left_by_a_kill.unlink()
+        record.rewrite()
         waiting = []
         for each in map(_without_hints, pile):
             if copy := self._own_copy(each):
@@ -86,7 +108,7 @@ class Sorter:
                 self._add(each)
         for each in waiting:
             self._adopt(each)
-        self._record.rewrite()
+        record.rewrite()
         for each in waiting:
             if copy := self._own_copy(each):
                 self._follow(copy, each)
@@ -95,9 +117,9 @@ class Sorter:
         for each in map(_without_hints, examples):
             if copy := self._own_copy(each):
                 self._follow(copy, each)
-        for name in self._record.labels:
+        for folder in self._moved_from:
             with suppress(OSError):  # only an empty one goes
-                (self._root / name).rmdir()
+                folder.rmdir()
 
     def __str__(self) -> str:
         copied, moved, present = (self.counts[name] for name in ("copied", "moved", "present"))
@@ -107,9 +129,16 @@ class Sorter:
         line += f", moved {moved:,} to another class" if moved else ""
         line += f", and {counted(present, 'was', 'were')} there already" if present else ""
         lines = [line]
-        for reason, places in self.kept.items():
-            lines += section(f"Kept {counted(len(places), 'image')} {reason}:", places)
+        for reason, places in self.left.items():
+            lines += section(f"Left alone {counted(len(places), 'image')} {reason}:", places)
         return "\n".join(lines)
+
+    def _check_folder(self, name: str) -> None:
+        if os.path.lexists(folder := self._record.root / name) and not self._record.is_plain(folder):
+            raise NotADirectoryError(
+                f"{self._root / name} is a link or a file, where sorting needs a class's folder: "
+                "move it away, or choose another --sort_into"
+            )
 
     def _own_copy(self, each: Assignment) -> Copy | None:
         keys = ((identity(each.image), content) for content in (each.content or "", ""))
@@ -122,81 +151,72 @@ class Sorter:
         copies, keys = self._record.copies, self._by_content[each.content or ""]
         if key := next((key for key in keys if key not in self._done), None):
             keys.remove(key)
-            copy = replace(copies[key], original=identity(each.image))
-            if copy.kind != "symlink":
-                del copies[key]
+            if copies[key].kind != "symlink":
+                copy = replace(copies.pop(key), original=identity(each.image))
                 copies[copy.key] = copy
-            elif (link := self._root / copy.place).is_symlink() and not link.exists():
-                link.unlink()
-                del copies[key]
+            elif self._is_movable(copies[key]) and not os.path.lexists(copies[key].original):
+                self._release(copies.pop(key)).unlink()
 
     def _follow(self, copy: Copy, each: Assignment) -> None:
-        """Move a copy to its label's folder, unless the user has had the last word on it."""
-        record, wanted = self._record, self._folders[each.label]
+        """Move a copy to its label's folder, if it is still ours."""
+        wanted = self._folders[each.label]
         self._done.add(copy.key)
-        # A label that replaces one whose class has gone is a renaming, and says nothing new of this image.
-        is_new_label = each.is_given and each.label != copy.given and copy.given in {None, *self._folders}
-        is_corrected = copy.dragged and (copy.key in record.just_dragged or not is_new_label)
-        copy = replace(copy, given=each.label if each.is_given else copy.given)
-        twin = self._users_copy(each, copy.name, elsewhere=copy.folder)
-        is_input = copy.kind != "symlink" and os.path.realpath(self._root / copy.place) in self._inputs
-        if (
-            twin and not is_input and record.is_movable(copy)
-        ):  # the user copied it where they could have dragged
-            (self._root / copy.place).unlink()
-            return self._leave(twin, wanted, _DRAGGED)
-        if copy.folder == wanted or is_corrected:
-            record.update(copy)
-            return self._leave(copy.place, wanted, _DRAGGED)
-        if is_input or not record.is_movable(copy):
-            return self._leave(copy.place, wanted, _FIXED)
-        place = self._free_place(wanted, _file_name(each.image))
-        with record.placing(replace(copy, place=place, dragged=False)) as target, replacing(target):
-            target.parent.mkdir(exist_ok=True)
-            (self._root / copy.place).rename(target)
-        self.counts["moved"] += 1
-        return None
+        if not self._record.is_in_place(copy):
+            self.left[_GONE].append(copy.place or each.image.name)
+        elif copy.folder == wanted or not self._is_movable(copy):
+            self._leave(copy, wanted)
+        else:
+            place = self._free_place(wanted, _file_name(each.image))
+            with self._record.placing(replace(copy, place=place)) as target, replacing(target):
+                self._release(copy).rename(target)
+            self.counts["moved"] += 1
+
+    def _is_movable(self, copy: Copy) -> bool:
+        return self._record.root / copy.place not in self._inputs and self._record.is_unchanged(copy)
+
+    def _release(self, copy: Copy) -> Path:
+        """The path of a copy that is about to leave its place."""
+        self._taken.discard(copy.place)
+        self._moved_from.add((path := self._record.root / copy.place).parent)
+        return path
 
     def _add(self, each: Assignment) -> None:
         image, wanted = each.image, self._folders[each.label]
-        if place := self._users_copy(each, _file_name(image)):
-            return self._leave(place, wanted, _DRAGGED)
+        if theirs := self._users_copy(each):
+            self._leave(theirs, wanted)
+            return
         kind, place = self._kind if image.path else "pixels", self._free_place(wanted, _file_name(image))
-        copy = Copy(
-            identity(image), str(each.content), kind, place, given=each.label if each.is_given else None
-        )
+        copy = Copy(identity(image), str(each.content), kind, place)
         with self._record.placing(copy) as target:
-            target.parent.mkdir(exist_ok=True)
             if kind in _LINKS:
                 _LINKS[kind](target, copy.original)
             else:
                 _copy(image, target)
         self._done.add(copy.key)
         self.counts["copied"] += 1
-        return None
 
-    def _leave(self, place: str, wanted: str, reason: str) -> None:
-        if folder_of(place) == wanted:
+    def _leave(self, copy: Copy, wanted: str) -> None:
+        if copy.folder == wanted:
             self.counts["present"] += 1
         else:
-            self.kept[reason].append(f"{place} (not {wanted})")
+            self.left[_FIXED].append(f"{copy.place} (not {wanted})")
 
-    def _users_copy(self, each: Assignment, name: str, elsewhere: str | None = None) -> str | None:
-        """The place of a file with this image's name and content that we didn't make."""
-        places = self._users_files.get(_unnumbered(name), [])
-        for place in places:
-            copy = Copy("", str(each.content), "copy" if each.image.path else "pixels", place)
-            if copy.folder != elsewhere and self._record.is_unchanged(copy):
+    def _users_copy(self, each: Assignment) -> Copy | None:
+        """A file in a class's folder that we didn't make, with this image's name and content."""
+        places = self._users_files.get(_unnumbered(_file_name(each.image)), [])
+        for place, kind in itertools.product(places, ("copy", self._kind) if each.image.path else ["pixels"]):
+            if self._record.is_unchanged(copy := Copy(identity(each.image), str(each.content), kind, place)):
                 places.remove(place)
-                return place
+                return copy
         return None
 
     def _free_place(self, folder: str, name: str) -> str:
+        self._check_folder(folder)  # it may have changed while the images were labelled
         first = PurePosixPath(folder, name)
         for number in itertools.count(self._numbers[str(first)] + 1):
             numbered = first.with_name(f"{_shortened(first.stem)} ({number}){first.suffix[:16]}")
             place = str(first if number == 1 else numbered)
-            if not os.path.lexists(self._root / place):
+            if place not in self._taken and not os.path.lexists(self._root / place):
                 break
         self._numbers[str(first)] = number
         return place
@@ -217,6 +237,9 @@ def destination(folder: Path, kind: str, queries: Iterable[Path], labelled: Iter
     ]
     if clashes:
         raise ValueError(f"--sort_into {folder} overlaps the input {clashes[0]}: choose another place")
+    for own in (folder / RECORD_FILE, folder / LOCK_FILE):
+        if own.is_symlink():
+            raise ValueError(f"{own} is a link, which sorting doesn't follow: move it away")
     with locked(folder):
         if kind in _LINKS:
             _check_links(folder, kind, queries)
@@ -270,12 +293,8 @@ def _without_hints(each: Assignment) -> Assignment:
 
 def _as_listed(root: Path, name: str) -> str:
     """The spelling on the disk, which on Windows and macOS may differ in case."""
-    alike = (each for each in root.glob("*") if each.name.casefold() == name.casefold())
-    return (
-        next((each.name for each in alike if each.samefile(root / name)), name)
-        if (root / name).exists()
-        else name
-    )
+    alike = [each.name for each in root.glob("*") if each.name.casefold() == name.casefold()]
+    return alike[0] if alike and name not in alike and (root / name).exists() else name
 
 
 def _file_name(image: LazyImage) -> str:

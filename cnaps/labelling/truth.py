@@ -13,7 +13,7 @@ from cnaps.labelling.examples import LabelledFiles
 from cnaps.labelling.rows import Answer, Row
 from episodes.classes import Label
 from episodes.collecting import Labelled
-from episodes.errors import counted, some_of
+from episodes.errors import counted, log, some_of
 from episodes.naming import as_seen
 
 _PRECISIONS = (0.95, 0.99)
@@ -104,6 +104,9 @@ def compare(
             result.unscored["unreadable queries"] += 1
         elif len({labels[key] for key in keys}) != 1:
             result.unscored[f"queries with {'several true labels' if keys else 'no true label'}"] += 1
+            if keys:
+                copies = ", ".join(f"{images[key]} is {labels[key]}" for key in sorted(keys))
+                log.warning("%s has several true labels: %s", row.path, copies)
         else:
             result.true.append(spellings.get(as_seen(labels[keys[0]]), labels[keys[0]]))
             result.truths[row.path] = result.true[-1]

@@ -164,3 +164,28 @@ def test_a_picture_with_two_labels_is_named_until_a_later_source_settles_it(proj
     Path("fixes.csv").write_text("path,label\nthird.png,cat")
     read(*sources.split(), "fixes.csv")
     assert "has 2 labels" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        ("predict --support examples typed.csv", "'_Unknown' and '_unknown'"),
+        ("predict --support examples --groups clip", "clip"),
+        ("predict --support plain.csv --groups clip", "--groups clip: no label file"),
+        ("predict --support examples --save a.safetensors --unknown_rate 0.01", "doesn't keep it"),
+        ("export --classifier a.safetensors --out a.onnx --value_range 0 4095", "its own range"),
+    ],
+)
+def test_what_would_be_misread_or_ignored_is_refused(cnaps, line, cause):
+    Path("typed.csv").write_text("path,label\nphotos/cat/0.png,_Unknown")
+    Path("plain.csv").write_text("path,label\nphotos/cat/0.png,cat\nphotos/dog/0.png,dog")
+    assert cause in cnaps(line, status=1)
+
+
+def test_a_query_with_two_true_labels_is_named(cnaps, caplog):
+    for label in ("cat", "dog"):
+        Path("truth", label).mkdir(parents=True)
+        shutil.copy("photos/cat/0.png", f"truth/{label}/twin.png")
+    shutil.copy("photos/dog/0.png", "truth/dog")
+    cnaps("predict --support examples --query photos --truth truth")
+    assert "truth/cat/twin.png is cat" in caplog.text and "truth/dog/twin.png is dog" in caplog.text

@@ -2,15 +2,17 @@ import errno
 import os
 import random
 import shutil
-from collections import Counter
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path, PureWindowsPath
 
 import pytest
 
+from cnaps.features.files import content_of
 from cnaps.labelling.sorting import Assignment, Sorter, folder_names
+from cnaps.storage.journal import Journal
 from episodes.images import LazyImage
+from episodes.outputs import LOCK_FILE
 
 SORT = "predict --support examples fixes.csv --query photos --out labels.csv --overwrite --sort_into"
 
@@ -33,13 +35,20 @@ def fix(*rows):
     Path("fixes.csv").write_text("\n".join(["path,label", *(f"photos/{row}" for row in rows)]))
 
 
-def sort(root, labels, given=(), kind="copy"):
-    """Sort files by `labels`, of which the user has given those in `given`."""
+def sort(root, labels, kind="copy"):
     sorter = Sorter(root, sorted(set(labels.values())), kind)
-    sorter.sort(
-        Assignment(LazyImage(str(path)), None, label, path in given) for path, label in labels.items()
-    )
+    sorter.sort(Assignment(LazyImage(str(path)), None, label) for path, label in labels.items())
     return sorter
+
+
+def tree(folder):
+    """Every file's bytes and every link's target, through no link."""
+    found = (Path(top, name) for top, folders, names in os.walk(folder) for name in folders + names)
+    return {
+        path: path.readlink() if path.is_symlink() else path.read_bytes()
+        for path in found
+        if path.is_symlink() or path.is_file()
+    }
 
 
 def test_each_query_is_copied_by_its_given_or_predicted_label(cnaps, table):
@@ -60,16 +69,16 @@ def test_each_query_is_copied_by_its_given_or_predicted_label(cnaps, table):
 
 
 @pytest.mark.parametrize("kind", ["copy", "hardlink", "symlink"])
-def test_sorting_again_follows_corrections_and_dragged_copies(cnaps, kind):
+def test_sorting_again_follows_corrections_and_leaves_dragged_copies(cnaps, kind):
     line, before = f"{SORT} sorted --sort_as {kind}", files("photos")
     fix("cat/0.png,a/b", "cat/1.png,a/b")
     cnaps(line)
     assert place_of("photos/cat/0.png").samefile("photos/cat/0.png") == (kind != "copy")
     Path("sorted/mine").mkdir()
-    place_of("photos/dog/0.png").rename("sorted/mine/renamed.png")
+    (old := place_of("photos/dog/0.png")).rename("sorted/mine/renamed.png")
     fix("cat/0.png,lynx", "cat/1.png,lynx", "emu/0.png,dog")
     printed = cnaps(line)
-    assert "as corrections:\n  mine/renamed.png (not dog)" in printed and "moved" in printed
+    assert f"only in a new folder:\n  dog/{old.name}" in printed and "moved" in printed
     expected = {"cat/0": ["lynx"], "cat/1": ["lynx"], "emu/0": ["dog"], "dog/0": ["mine"]}
     assert {name: folders_of(f"photos/{name}.png") for name in expected} == expected
     assert len(files("sorted")) == 16 and files("photos") == before and not Path("sorted/a%2Fb").exists()
@@ -91,11 +100,19 @@ def test_a_sorted_folder_gives_examples_and_can_be_sorted_again(cnaps, table):
     assert folders_of("photos/dog/1.png") == ["emu"]
 
 
-def test_copies_inside_the_pile_are_no_queries(cnaps):
+def test_copies_inside_the_pile_are_no_queries(cnaps, caplog):
     fix("cat/0.png,cat")
     cnaps(f"{SORT} photos/sorted")
     assert "Labelling 15 images" in cnaps(f"{SORT} photos/sorted")
     assert "of 16 images" in cnaps("suggest --query photos --count 2 --out next.csv")
+    assert "Left out 16 images in the sorted folder photos/sorted" in caplog.text
+
+
+def test_links_never_pass_for_copies(tmp_path):
+    (photo := tmp_path / "a.jpg").write_text("photo")
+    sort(tmp_path / "out", {photo: "cat"}, "symlink")
+    with pytest.raises(ValueError, match="add --sort_as symlink"):
+        sort(tmp_path / "out", {photo: "cat"})
 
 
 def test_what_the_user_edited_or_put_there_is_never_touched(tmp_path):
@@ -104,6 +121,8 @@ def test_what_the_user_edited_or_put_there_is_never_touched(tmp_path):
         path.write_text(path.stem)
     (tmp_path / "out/emu").mkdir(parents=True)
     shutil.copy2(tmp_path / "own.jpg", tmp_path / "out/emu")
+    (tmp_path / "out/cat").mkdir()
+    shutil.copy2(tmp_path / "own.jpg", tmp_path / "out/cat")
     sort(tmp_path / "out", labels)
     (tmp_path / "out/cat/edited.jpg").write_text("cropped")
     (tmp_path / "out/cat/deleted.jpg").unlink()
@@ -113,12 +132,15 @@ def test_what_the_user_edited_or_put_there_is_never_touched(tmp_path):
         printed = str(sort(tmp_path / "out", dict.fromkeys(labels, "dog")))
         assert files(tmp_path / "out") == {
             "cat/edited.jpg": b"cropped",
-            "dog/deleted.jpg": b"deleted",
+            "dog/twin.jpg": b"twin",
             "emu/twin.jpg": b"twin",
             "emu/own.jpg": b"own",
+            "cat/own.jpg": b"own",
             "dog/new name.jpg": b"moved",
         }
-        assert "Kept 2 images where you put them" in printed and "edited.jpg (not dog)" in printed
+        assert all(
+            part in printed for part in ("edited.jpg (not dog)", "own.jpg (not dog)", "cat/deleted.jpg")
+        )
 
 
 def test_a_new_photo_under_an_old_name_leaves_the_old_copy(tmp_path):
@@ -174,65 +196,126 @@ def killed_at(step):
             return
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_random_corrections_renames_drags_and_kills_leave_each_image_in_its_one_folder(
-    tmp_path, monkeypatch, seed
-):
+@pytest.mark.parametrize("seed", range(36))
+def test_random_sorts_relabels_drags_links_and_kills_lose_nothing(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     rng, root, kind = random.Random(seed), tmp_path / "out", ["copy", "hardlink", "symlink"][seed % 3]
-    classes, fresh = ["cat", "dog", "a/b"], (f"class {number}" for number in range(99))
-    labels = {
-        tmp_path / f"pile{number // 3}" / f"{number % 3}.jpg": rng.choice(classes) for number in range(9)
-    }
+    classes = ["cat", "dog", "a/b"]
+    labels = {tmp_path / f"pile{n // 3}" / f"{n % 3}.jpg": rng.choice(classes) for n in range(9)}
     for path in labels:
         path.parent.mkdir(exist_ok=True)
         path.write_text(str(path))
     (root / "cat").mkdir(parents=True)
     (root / "cat/0.jpg").write_text("the user's")
-    given, dragged, is_settled = set(), {}, False
+    users, handled = tree(tmp_path), set()  # the user's files, and the images whose copies they have touched
 
     def run():
         sorter = Sorter(root, classes, kind)
-        sorter.sort(Assignment(LazyImage(str(p)), None, label, p in given) for p, label in labels.items())
+        sorter.sort(Assignment(LazyImage(str(path)), None, label) for path, label in labels.items())
 
-    for action in [*rng.choices(["correct", "predict", "rename", "drag", "kill", "sort"], k=30), "sort"]:
-        path, label = rng.choice(list(labels)), rng.choice(classes)
-        if action == "correct" and path not in dragged:
-            labels[path] = label
-            given.add(path)
-        elif action == "predict" and path not in given:
-            labels[path] = label
+    def by_hand(action, copy, new):
+        if action == "drag":
+            copy.rename(new)
+        elif action == "copy":
+            shutil.copy(copy, new)
+        elif action == "delete":
+            copy.unlink()
+        elif action == "edit":
+            copy.unlink()
+            copy.write_text("cropped")
+        elif action == "link a place":
+            shutil.copy(copy, elsewhere := tmp_path / new.name)
+            copy.unlink()
+            copy.symlink_to(elsewhere)
+        elif action == "link a pile":
+            (root / new.stem).symlink_to(rng.choice(list(labels)).parent)
+        elif action == "copy a folder":
+            shutil.copytree(copy.parent, root / new.stem, symlinks=True)
+        elif action == "link a folder":
+            copy.parent.symlink_to(copy.parent.rename(tmp_path / new.stem))
+
+    manual = [
+        "drag",
+        "copy",
+        "delete",
+        "edit",
+        "link a place",
+        "link a pile",
+        "copy a folder",
+        "link a folder",
+    ]
+    actions = rng.choices([*manual, *["relabel", "kill", "sort"] * 4, "rename"], k=40)
+    for step, action in enumerate(["sort", *actions, "sort"]):
+        label, names, before = rng.choice(classes), folder_names(classes), tree(tmp_path)
+        ours = sorted(p for p in before if p.parent.parent == root and p not in users and p.name[0] != ".")
+        linked = [name for name in classes if (root / names[name]).is_symlink()]
+        if action == "relabel":
+            labels[rng.choice(list(labels))] = label
         elif action == "rename":
-            others = [name for name in classes if name != label]
-            new = rng.choice([next(fresh), *others]) if len(others) > 1 else next(fresh)
-            classes = sorted({*others, new})
-            labels = {each: new if old == label else old for each, old in labels.items()}
-        elif action == "drag" and is_settled:
-            (old,) = (root / name for name, data in files(root).items() if data == path.read_bytes())
-            new = root / folder_names(classes)[label] / f"{rng.random()}.jpg"
-            new.parent.mkdir(exist_ok=True)
-            dragged[path] = old.rename(new).parent.name
+            classes[classes.index(label)] = f"class {step}"
+            labels = {path: f"class {step}" if old == label else old for path, old in labels.items()}
+        elif action in manual and ours and label not in linked:
+            (root / names[label]).mkdir(exist_ok=True)
+            by_hand(action, rng.choice(ours), root / names[label] / f"step{step}.jpg")
+            after = tree(tmp_path)
+            handled |= {str(before[path]) for path in ours if after.get(path) != before[path]}
+            users = {p: data for p, data in after.items() if p in users or before.get(p) != data}
+        elif action in ("kill", "sort") and linked:
+            with pytest.raises(NotADirectoryError, match="is a link"):
+                run()
+            assert tree(tmp_path) == before
+            classes = [f"{name} {step}" if name in linked else name for name in classes]
+            labels = {path: f"{name} {step}" if name in linked else name for path, name in labels.items()}
         elif action == "kill":
-            is_settled = False
-            with killed_at(rng.randrange(25)):
+            with killed_at(rng.randrange(12)):
                 run()
         elif action == "sort":
             run()
-            is_settled, names = True, folder_names(classes)
-            found = Counter((Path(name).parts[0], data.decode()) for name, data in files(root).items())
-            expected = [(dragged.get(each, names[labels[each]]), str(each)) for each in labels]
-            assert found == Counter([*expected, ("cat", "the user's")])
-            assert not list(root.glob("*/.*"))
-        assert all(each.read_text() == str(each) for each in labels)
+            made = {p: data for p, data in tree(root).items() if p not in users and p.parent != root}
+            assert not [path for path in made if path.name[0] == "."]
+            for path, name in labels.items():
+                data = path if kind == "symlink" else path.read_bytes()
+                found = [copy.parent.name for copy in made if made[copy] == data]
+                assert found == ([] if str(data) in handled else [names[name]])
+        after = tree(tmp_path)
+        assert users.items() <= after.items()
+        assert all(root in path.parents for path in after.keys() - users)
 
 
-def test_a_label_given_after_a_drag_wins(tmp_path):
-    (photo := tmp_path / "a.jpg").write_text("photo")
-    sort(tmp_path / "out", {photo: "cat"})
-    (tmp_path / "out/cat").rename(tmp_path / "out/dog")
-    for label, given, expected in (("cat", [], "dog"), ("emu", [], "dog"), ("emu", [photo], "emu")):
-        sort(tmp_path / "out", {photo: label}, given)
-        assert list(files(tmp_path / "out")) == [f"{expected}/a.jpg"]
+@pytest.mark.parametrize("name", [".cnaps-sorted.jsonl", LOCK_FILE, "cat", "_unknown"])
+def test_a_link_where_sorting_writes_is_refused_before_the_queries(cnaps, name):
+    Path("sorted").mkdir()
+    Path("sorted", name).symlink_to("../fixes.csv" if "." in name else "../spare")
+    fix("cat/0.png,cat")
+    before = tree("sorted"), tree("spare"), Path("fixes.csv").read_text()
+    printed = cnaps(f"{SORT} sorted", status=1)
+    assert f"{name} is a link" in printed and "Labelling" not in printed
+    assert before == (tree("sorted"), tree("spare"), Path("fixes.csv").read_text())
+
+
+def test_a_copy_that_a_query_links_to_stays(cnaps):
+    fix("cat/0.png,cat")
+    cnaps(f"{SORT} sorted")
+    copy = place_of("photos/dog/0.png")
+    Path("photos/dog/0.png").unlink()
+    Path("photos/dog/0.png").symlink_to(copy.absolute())
+    shutil.copy(copy, "examples/emu/twin.png")
+    assert f"{copy.name} (not emu)" in cnaps(f"{SORT} sorted") and Path("photos/dog/0.png").is_file()
+
+
+def test_a_record_that_tracked_drags_opens_and_they_stay(tmp_path):
+    photos, entries = [tmp_path / "kept.jpg", tmp_path / "dragged.jpg"], [{"labels": {"cat": "cat"}}]
+    (tmp_path / "out/cat").mkdir(parents=True)
+    for photo in photos:
+        photo.write_text(photo.stem)
+        shutil.copy(photo, tmp_path / "out/cat")
+        copy = {"original": str(photo), "content": content_of(LazyImage(str(photo))), "kind": "copy"}
+        copy |= {"place": f"cat/{photo.name}", "stamp": "4 1", "given": None, "dragged": photo == photos[1]}
+        entries.append({"copy": copy})
+    Journal(tmp_path / "out/.cnaps-sorted.jsonl", "sorting", {}).add(entries)
+    for _ in range(2):
+        assert "dragged.jpg" in str(sort(tmp_path / "out", dict.fromkeys(photos, "dog")))
+        assert files(tmp_path / "out") == {"dog/kept.jpg": b"kept", "cat/dragged.jpg": b"dragged"}
 
 
 def test_equal_names_overwrite_nothing_and_a_second_run_adds_nothing(tmp_path):
