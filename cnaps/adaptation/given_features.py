@@ -1,7 +1,9 @@
 """A support set of features from another model."""
 
 import json
+import math
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
 
@@ -13,12 +15,15 @@ from cnaps.adaptation.copies import group_numbers
 from cnaps.adaptation.support import FittedSupport, Origins, one_hot
 from cnaps.features.given import Rows
 from cnaps.heads.base import Context
-from cnaps.heads.given_features import NARROW, FeatureHead
+from cnaps.heads.given_features import FeatureHead
 from cnaps.uncertainty.calibration import Calibration
+from cnaps.uncertainty.held_out import HeldOut
 from episodes.classes import Classes, Labels
 
 # Two values of a one-hot category differ in two columns, so this allows for two categories.
 _NEARLY_EQUAL = 4
+# The typical widths of the features that the two calibrations were fitted on.
+_NARROW, _WIDE = 8, 512
 
 
 def fitted_features(rows: Rows, labels: Labels, names: list[Hashable]) -> tuple[Classes, FittedSupport]:
@@ -28,7 +33,7 @@ def fitted_features(rows: Rows, labels: Labels, names: list[Hashable]) -> tuple[
     context = Context(groups=groups_of_rows(features, targets.argmax(1), names))
     origins = Origins(torch.arange(len(rows)), len(rows), 0, names)
     head = FeatureHead(features.shape[1])
-    return classes, FittedSupport(features, targets, rows, head, context, _calibration(head.width), origins)
+    return classes, FittedSupport(features, targets, rows, head, context, _ByWidth(), origins)
 
 
 def groups_of_rows(features: Tensor, columns: Tensor, names: Sequence[Hashable]) -> Tensor | None:
@@ -49,7 +54,20 @@ def groups_of_rows(features: Tensor, columns: Tensor, names: Sequence[Hashable])
 
 
 @cache
-def _calibration(width: int) -> Calibration:
+def _shipped(kind: str) -> Calibration:
     """Written by scripts/measure/features.py."""
-    fits = json.loads((files("cnaps") / "shipped" / "features.json").read_text())
-    return Calibration(**fits["narrow" if width <= NARROW else "wide"])
+    return Calibration(**json.loads((files("cnaps") / "shipped" / "features.json").read_text())[kind])
+
+
+@dataclass(frozen=True)
+class _ByWidth(Calibration):
+    """A temperature that moves with the width, from that of narrow features to that of wide ones."""
+
+    regressions: dict[str, dict[str, list[float]]] | None = field(
+        default_factory=lambda: _shipped("wide").regressions
+    )
+
+    def temperature(self, features: Tensor, held_out: HeldOut, agreement: float | None = None) -> float:
+        narrow, wide = (_shipped(k).temperature(features, held_out, agreement) for k in ("narrow", "wide"))
+        share = min(max(math.log(features.shape[1] / _NARROW, _WIDE / _NARROW), 0), 1)
+        return narrow ** (1 - share) * wide**share

@@ -1,7 +1,7 @@
-"""The head for features from any other model. Neither their offset nor their overall scale changes an answer.
+"""The head for features from any other model, of any width and in any units.
 
-Wide features get ridge regression. A few columns may have different units, and classes that no line
-separates, so they get further views, which the evidence weighs as it does a backbone's.
+It is ridge regression on four views, which the evidence weighs as it does a backbone's: the features, the
+same with standardised columns, and a Gaussian kernel of each, for classes that no line separates.
 """
 
 import torch
@@ -15,12 +15,13 @@ from cnaps.heads.groups import sizes_without
 from cnaps.heads.pile import has_few_shots
 from cnaps.heads.view_ridge import KernelParameters, ViewRidge
 
-NARROW = 32
-"""Features of at most this width get the further views."""
-
 _WAVES = 128
 _FREQUENCY = 1.5
-_NARROW_SHARES = (0.4, 0.1, 0.4, 0.1)
+# A column may spread this many times as far as the median one. More than that is taken for its unit.
+_MOST_SPREAD = 5.0
+# In standard deviations. A few examples can make a column look almost constant by chance.
+_REACH = 3.0
+_STANDARDISED_SHARE = 0.4
 _SCALE = 10.0
 
 
@@ -38,7 +39,7 @@ class FeatureHead(Head):
         return _Fitted(self.ridge, features, targets, context.groups)
 
     def gains_from_pile(self, targets: Tensor) -> bool:
-        return has_few_shots(targets) and self.width > NARROW
+        return has_few_shots(targets)
 
     @staticmethod
     def logits(values: Values, features: Tensor) -> Tensor:
@@ -55,16 +56,17 @@ class _Fitted(FeatureHead):
 
     def __init__(self, ridge: float, features: Tensor, targets: Tensor, groups: Tensor | None) -> None:
         super().__init__(features.shape[1], ridge)
-        self.frame = _frame(features)
+        self.frame = _frame(features, targets)
         parts = _views(self.frame, features)
         self.rows, views = torch.cat(parts, 1), [View(str(i), part.shape[1]) for i, part in enumerate(parts)]
         spreads = torch.stack([part.var(0, correction=0).sum() for part in parts]).clamp(min=gp.LEAST_SPREAD)
         noise, one = features.new_tensor(ridge), features.new_ones(())
-        weights = one[None]
-        if len(parts) > 1:
-            rows, labels, _ = gp.subsample_support(self.rows, targets, groups)
-            kernels = gp.Kernels.of(rows.split([view.width for view in views], 1), labels)
-            weights = gp.weigh(kernels, features.new_tensor(_NARROW_SHARES).log(), noise, one)
+        rows, labels, _ = gp.subsample_support(self.rows, targets, groups)
+        kernels = gp.Kernels.of(rows.split([view.width for view in views], 1), labels)
+        # The more columns there are, the likelier a line is to do, and the less the waves can cover.
+        curved = 0.25 / (1 + (4 * self.width / _WAVES) ** 2)
+        shares = features.new_tensor([1 - _STANDARDISED_SHARE, _STANDARDISED_SHARE])
+        weights = gp.weigh(kernels, torch.cat([shares, curved * shares]).log(), noise, one)
         kernel = KernelParameters(weights, weights / spreads, noise, _SCALE * one, one, None, 0 * one)
         self.inner = ViewRidge(views, [features[:0]] * len(views), kernel, self.rows, targets, groups)
 
@@ -110,19 +112,27 @@ def on_sphere(values: Values, features: Tensor | None = None) -> Tensor:
     return F.pad(values["means"] if features is None else _scaled(values, features), (0, 1), value=1.0)
 
 
-def _frame(features: Tensor) -> Values:
-    """The support set's centre and spread and, for narrow features, what their further views need."""
+def _frame(features: Tensor, targets: Tensor) -> Values:
+    """Each column's centre, and the spread that it is divided by, and what the further views need."""
     variances, width = features.var(0, correction=0), features.shape[1]
-    spread = variances.sum().sqrt()
-    frame = {"centre": features.mean(0), "spread": spread if spread > 0 else torch.ones_like(spread)}
-    if width > NARROW:
-        return frame
     # The variance of a constant column is rounding error, which must not be blown up.
-    varies = features.amax(0) > features.amin(0)
-    gains = torch.where(varies, frame["spread"] / (width * variances).sqrt(), 0)
+    varies, units = features.amax(0) > features.amin(0), torch.ones_like(variances)
+    if varies.any():
+        # Within classes, as far as the shots allow, so that a column isn't shrunk for telling them apart.
+        within = (features - class_means(features, targets)[targets.argmax(1)]).square().sum(0)
+        deviations = (within + variances).sqrt()
+        units = (deviations / (_MOST_SPREAD * deviations[varies].median())).clamp(min=1)
+        units = units * (variances / units.square()).sum().sqrt()
     # Random Fourier features stand for a Gaussian kernel (Rahimi and Recht 2007).
     waves = torch.randn(width, _WAVES, generator=torch.Generator().manual_seed(0)).to(features)
-    return frame | {"gains": gains, "waves": _FREQUENCY * waves}
+    deviation = features.new_tensor(float(varies.sum().clamp(min=1)) ** -0.5)
+    return {
+        "centre": features.mean(0),
+        "spread": units,
+        "gains": torch.where(varies, deviation * units / variances.sqrt(), 0),
+        "reach": _REACH * deviation,
+        "waves": _FREQUENCY * waves,
+    }
 
 
 def _scaled(values: Values, features: Tensor) -> Tensor:
@@ -132,8 +142,10 @@ def _scaled(values: Values, features: Tensor) -> Tensor:
 def _views(values: Values, features: Tensor) -> list[Tensor]:
     """The features, then with standardised columns, then the Gaussian kernel's view of both."""
     rows = _scaled(values, features)
+    # Files before version 4 have no reach and, above 32 columns, only the first view.
     if "waves" not in values:
         return [rows]
-    linear = [rows, rows * values["gains"]]
+    reach = float(values.get("reach", torch.inf))
+    linear = [rows, (rows * values["gains"]).clamp(-reach, reach)]
     phases = (view @ values["waves"] for view in linear)
     return linear + [torch.cat([phase.cos(), phase.sin()], 1) / _WAVES**0.5 for phase in phases]
