@@ -4,6 +4,7 @@ from episodes.benchmarks.fixed_test import FixedTest
 from episodes.benchmarks.tasks import benchmark
 from episodes.dataset import Dataset
 from episodes.errors import DataError, MissingSplit
+from episodes.floats import Normalised
 from episodes.opening import open_dataset, open_datasets
 from episodes.packing import pack
 from episodes.sampling.episode import Episode, Plan
@@ -17,6 +18,7 @@ __all__ = [
     "Episodes",
     "FixedTest",
     "MissingSplit",
+    "Normalised",
     "Plan",
     "as_episodes",
     "benchmark",

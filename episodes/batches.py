@@ -1,6 +1,7 @@
 """Images as users give them, turned into batches of resized pixels."""
 
 import os
+from ast import literal_eval
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,9 +18,10 @@ from episodes.ahead import decode_soon
 from episodes.classes import Labels, as_labels, is_ordered
 from episodes.collecting import list_images, read_labelled
 from episodes.errors import log
+from episodes.floats import Normalised, is_eight_bit, is_normalised
 from episodes.hints import Hints
 from episodes.images import LazyImage, is_encoded, read_image, rereadable, resize_image
-from episodes.preprocessing import Preprocessing, is_eight_bit, is_in_unit_range
+from episodes.preprocessing import Preprocessing
 from episodes.sources.memory import is_arrays, is_table
 
 Picture = str | os.PathLike[str] | Image.Image | LazyImage | bytes | IO[bytes]
@@ -48,7 +50,7 @@ def labelled_batch(images: Any, labels: Labels | None = None) -> LabelledBatch:
     kept = [index for index, label in enumerate(found.labels) if not (is_stored and label == UNKNOWN)]
     return LabelledBatch(
         [found.images[index] for index in kept],
-        [int(found.labels[index]) if found.numbered else found.labels[index] for index in kept],
+        [literal_eval(found.labels[index]) if found.numbered else found.labels[index] for index in kept],
         found.groups and [found.groups[index] for index in kept],
     )
 
@@ -111,7 +113,7 @@ def _from_array(images: Tensor | np.ndarray, count: int | None) -> Tensor | list
 
 def _is_grey_image(matrix: Tensor) -> bool:
     """Whether a float matrix holds 8-bit pixels over 255. Features may well lie between 0 and 1 too."""
-    return bool(matrix.numel()) and is_in_unit_range(matrix) and is_eight_bit(matrix)
+    return bool(matrix.numel()) and matrix.equal(matrix.clamp(0, 1)) and is_eight_bit(matrix)
 
 
 def _is_channels_first(batch: Tensor | np.ndarray) -> bool:
@@ -144,14 +146,12 @@ def value_range_of(images: Tensor | list[Any]) -> Sequence[float] | None:
 def start_resizing(
     images: Tensor | Sequence[Any], settings: Preprocessing, hints: Hints
 ) -> Callable[[], Tensor]:
-    """Start resizing, and return what waits for [N, 3, S, S]: uint8, or floats if any image is normalised."""
-    if isinstance(images, Tensor):
-        if images.is_floating_point():
-            is_ready = all(map(settings.is_normalised, images))
-        else:
-            is_ready = images.shape[2:] == (settings.image_size,) * 2
-        if is_ready:
-            return lambda: images
+    """Start resizing, and return what waits for [N, 3, S, S]: uint8, or `Normalised` if any image is."""
+    if isinstance(images, Tensor) and images.is_floating_point():
+        if all(is_normalised(image, settings) for image in images):
+            return lambda: images.as_subclass(Normalised)
+    elif isinstance(images, Tensor) and images.shape[2:] == (settings.image_size,) * 2:
+        return lambda: images
     wait = decode_soon(partial(resized_image, settings=settings, hints=hints), images)
     return lambda: _stacked(wait(), settings)
 
@@ -172,7 +172,8 @@ def resized_image(image: Any, settings: Preprocessing, hints: Hints) -> Tensor:
     if _is_planes(image):
         image = _as_tensor(image).expand(3, -1, -1)
         if image.is_floating_point():
-            return image if settings.is_normalised(image) else _from_unit_range(image, settings)
+            floats = image if is_normalised(image, settings) else _from_unit_range(image, settings)
+            return floats.as_subclass(Normalised) if floats.is_floating_point() else floats
     if isinstance(image, LazyImage) and hints.value_range and not image.hints.value_range:
         image = replace(image, hints=hints)
     size = settings.image_size
@@ -183,7 +184,7 @@ def resized_image(image: Any, settings: Preprocessing, hints: Hints) -> Tensor:
 
 def _from_unit_range(image: Tensor, settings: Preprocessing) -> Tensor:
     """`ToTensor()`'s output, as the same pixels in a file would come out."""
-    pixels = resize_image(read_image(image), settings.image_size, settings.resize)
+    pixels = resize_image(read_image(image.detach().clamp(0, 1)), settings.image_size, settings.resize)
     if not image.requires_grad:
         return pixels
     # Rounding has no gradient, so the image gets that of a plain resize.

@@ -119,7 +119,7 @@ class Catalog:
     store: Store
     hierarchy: Hierarchy = "flat"
     layout: str = "images in memory"  # for the line that tells the user what was understood
-    numbered: bool = False  # the labels came as integers in a Python object, and the names are their digits
+    numbered: bool = False  # the labels were integers or Booleans in Python, and the names are their literals
     unused_splits: str = ""  # a sign of splits that doesn't count, for a notice when a split is seeded
     broken_splits: str = ""  # why its lists of splits can't be followed, which rules out a seeded split
     group_names: Sequence[str] = ()  # by key, where the source declares groups; "" for an image in none
@@ -131,6 +131,13 @@ class Catalog:
     def all_keys(self) -> list[int]:
         """The key of each image, class after class."""
         return [int(key) for entry in self.entries for key in entry.keys]
+
+    def groups_by_key(self) -> dict[int, str]:
+        """The name of each image's group, where it has one. A packed file has only codes."""
+        if self.group_names:
+            return {key: name for key in self.all_keys() if (name := self.group_names[key])}
+        coded = (zip(e.keys, e.groups, strict=True) for e in self.entries if e.groups is not None)
+        return {int(key): f"{self.name}, group {code}" for pairs in coded for key, code in pairs}
 
     def with_entries(self, entries: list[ClassEntry]) -> "Catalog":
         return replace(self, entries=entries)

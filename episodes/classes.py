@@ -25,6 +25,8 @@ class Classes:
     @classmethod
     def of(cls, labels: Labels) -> Self:
         names = set(_plain(labels))
+        if not all(isinstance(name, bool) for name in names):
+            names = {int(name) if isinstance(name, bool) else name for name in names}
         if len({type(name) for name in names}) > 1:
             raise ValueError("labels must be all integers or all strings, so that they can be sorted")
         container = "array" if isinstance(labels, np.ndarray) else "list"
@@ -40,10 +42,10 @@ class Classes:
 
     def labels(self, columns: Tensor) -> Any:
         """The labels of columns [N], in the kind of container that was given."""
-        labels = [self.names[column] for column in columns.tolist()]
+        chosen = columns.tolist()
         if self.container == "tensor":
-            return torch.tensor(labels, dtype=torch.int64)
-        return np.array(self.names)[columns.tolist()] if self.container == "array" else labels
+            return torch.tensor(self.names)[chosen]
+        return np.array(self.names)[chosen] if self.container == "array" else [self.names[n] for n in chosen]
 
 
 def as_labels(labels: Labels) -> Tensor | np.ndarray | list[Any]:
@@ -56,11 +58,11 @@ def as_labels(labels: Labels) -> Tensor | np.ndarray | list[Any]:
 
 
 def plain_label(label: Any, where: str = "") -> Label:
-    """A label as an integer or a string. An error starts with `where`."""
+    """A label as an integer, a Boolean or a string. An error starts with `where`."""
     if isinstance(label, Tensor | np.ndarray | np.generic) and np.prod(label.shape) == 1:
         label = label.item()
     if isinstance(label, Integral) or (isinstance(label, float) and label.is_integer()):
-        return int(label)
+        return label if isinstance(label, bool) else int(label)
     if not isinstance(label, str):
         cause = "; this one is missing" if str(label) in ("None", "nan", "<NA>") else ""
         raise DataError(f"{where}a label must be an integer or a string, not {label!r}{cause}")

@@ -26,7 +26,7 @@ class Labelled(NamedTuple):
     images: list[LazyImage]
     labels: list[str]
     description: str
-    numbered: bool = False  # the labels were integers in a Python object
+    numbered: bool = False  # the labels were integers or Booleans in a Python object
     groups: list[str] | None = None  # an image that is in no group has its own name here
 
 
@@ -61,10 +61,8 @@ def read_labelled(
 
 
 def _group_names(catalog: Catalog) -> list[str] | None:
-    if names := catalog.group_names:
-        return [names[key] or catalog.store.locate(key) for key in catalog.all_keys()]
-    codes = [entry.groups for entry in catalog.entries if entry.groups is not None]  # a packed file's
-    return [f"{catalog.name}, group {code}" for each in codes for code in each] or None
+    names = catalog.groups_by_key()
+    return [names.get(key) or catalog.store.locate(key) for key in catalog.all_keys()] if names else None
 
 
 def _without_test_images(catalog: Catalog) -> Catalog:

@@ -24,6 +24,7 @@ from episodes.decoding.pillow import (
 )
 from episodes.decoding.tiff import is_tiff, read_tiff
 from episodes.errors import DataError
+from episodes.floats import is_normalised
 from episodes.hints import Hints
 
 MAX_SIDE = 4096
@@ -93,10 +94,23 @@ def read_image(source: Any, at_least: int | None = None, *, hints: Hints | None 
     if is_encoded(source):
         return decode(source, str(getattr(source, "name", "bytes")), hints, at_least=at_least)
     if hasattr(source, "__array__") or isinstance(source, list | tuple):
-        return as_rgb(from_array(source, "array", hints), "array", hints)
+        return as_rgb(from_array(_clipped(source, hints), "array", hints), "array", hints)
     raise DataError(
         f"an image must be a path, a PIL image, an array, bytes or a file object, not {type(source).__name__}"
     )
+
+
+def _clipped(array: Any, hints: Hints) -> Any:
+    """Float pixels without the overshoot of a resize. Any other array stays as it is."""
+    if hints.value_range or "float" not in str(getattr(array, "dtype", "")) or np.ndim(array) not in (2, 3):
+        return array
+    values = array if isinstance(array, torch.Tensor) else torch.from_numpy(np.array(array, np.float32))
+    if values.numel() and is_normalised(values):
+        raise DataError(
+            "this image is normalised, and float pixels must lie in 0...1 here: leave out any normalisation, "
+            "since the model does its own, or give value_range"
+        )
+    return array.clip(0, 1)
 
 
 def is_encoded(value: Any) -> bool:

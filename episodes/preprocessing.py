@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
-
-_FEW_SHADES = 12
 
 
 @dataclass(frozen=True)
@@ -46,32 +43,10 @@ class Preprocessing:
         mean, std = self._statistics(pixels)
         return (pixels - mean) / std
 
-    def is_normalised(self, image: Tensor) -> bool:
-        """Whether a float image [3, H, W] is normalised already, and not pixels from 0 to 1.
-
-        A pale image may stay within 0 to 1 when it is normalised. It is known by its values: undoing the
-        normalisation gives 8-bit levels.
-        """
-        values = image.detach().float()
-        if not is_in_unit_range(values):
-            return True
-        mean, std = self._statistics(values)
-        rounding = torch.finfo(image.dtype).eps / 4
-        if not any(self.mean) or not is_eight_bit(values * std + mean, rounding * max(self.std)):
-            return False
-        # With a mean and deviation of 0.5, normalised values are 8-bit levels too, but only the odd ones.
-        # Pixels of many shades are never all odd, while those of a blank image may be.
-        return not is_eight_bit(values, rounding) or len(values.unique()) > _FEW_SHADES
+    def restore(self, normalised: Tensor) -> Tensor:
+        """The inverse of `normalise`."""
+        mean, std = self._statistics(normalised)
+        return normalised * std + mean
 
     def _statistics(self, like: Tensor) -> tuple[Tensor, Tensor]:
         return like.new_tensor(self.mean)[:, None, None], like.new_tensor(self.std)[:, None, None]
-
-
-def is_in_unit_range(values: Tensor) -> bool:
-    least, most = values.aminmax()
-    return bool((least >= -1e-3) & (most <= 1 + 1e-3))  # resizing overshoots a little
-
-
-def is_eight_bit(values: Tensor, tolerance: float = 0) -> bool:
-    """Whether all values are whole numbers over 255."""
-    return bool((values - (values * 255).round() / 255).abs().max() <= tolerance + 1e-5)

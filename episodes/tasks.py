@@ -9,6 +9,7 @@ from episodes.batches import as_batch
 from episodes.classes import Classes, as_labels
 from episodes.dataset import Dataset
 from episodes.errors import DataError
+from episodes.floats import Normalised
 from episodes.images import check_resize, read_image, resize_all
 from episodes.sampling.episode import Episode, Images
 
@@ -56,7 +57,7 @@ def as_episodes(
 
     def pick(images: Any, rows: torch.Tensor) -> Images:
         if preprocessed:
-            return torch.as_tensor(images)[rows].float()
+            return torch.as_tensor(images)[rows].float().as_subclass(Normalised)
         return resize_all([read_image(images[row]) for row in rows.tolist()], image_size, resize)
 
     def convert(task: Any) -> Episode:

@@ -1,7 +1,11 @@
 """Images and labels in the forms that Python code has them give the pixels of the plain form."""
 
+import copy
 import io
+import json
 import os
+import pickle
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -11,9 +15,10 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 from torchvision.datasets import ImageFolder
 
 from cnaps.features.pixels import Pixels
-from episodes import open_dataset
+from episodes import Normalised, as_episodes, open_dataset
 from episodes.batches import labelled_batch
 from episodes.classes import Classes
+from episodes.images import RESIZES
 from episodes.preprocessing import Preprocessing
 
 LAST = np.random.default_rng(0).integers(0, 256, (6, 9, 8, 3), dtype=np.uint8)
@@ -186,3 +191,90 @@ def test_whole_floats_are_labels():
     )
     with pytest.raises(ValueError, match="not nan"):
         Classes.of([1.0, float("nan")])
+
+
+@pytest.mark.parametrize("resample", [Image.Resampling.BICUBIC, Image.Resampling.LANCZOS])
+def test_the_overshoot_of_a_resize_is_pixels_by_every_way_in(resample):
+    plane = np.zeros((12, 12), np.float32)
+    plane[:, 5:] = 1
+    images = torch.tensor(np.array(Image.fromarray(plane).resize((20, 20), resample))).expand(2, 3, -1, -1)
+    assert images.min() < -0.03 and images.max() > 1.03
+    wanted, last = pixels(images.clamp(0, 1)), images.permute(0, 2, 3, 1).numpy()
+    (episode,) = as_episodes([(images, torch.zeros(2))])
+    for given in (images, list(images), last, TensorDataset(images), [*episode.support, *episode.query]):
+        assert torch.equal(pixels(given), wanted)
+
+
+def test_floats_that_may_be_either_are_refused_until_they_are_declared():
+    images = torch.linspace(0, 1, 192).view(1, 3, 8, 8).clone()
+    images[..., 0, 0] = -0.4
+    for given in (images, images.permute(0, 2, 3, 1), TensorDataset(images)):
+        with pytest.raises(ValueError, match=r"may be either.*clamp\(0, 1\).*Normalised"):
+            pixels(given)
+    for given in (images, images.clamp(0, 1)):
+        assert type(found := pixels(given.as_subclass(Normalised))) is torch.Tensor and found.equal(given)
+    (episode,) = as_episodes([(images.repeat(2, 1, 1, 1), torch.zeros(2))], preprocessed=True)
+    assert torch.equal(pixels(episode.query), images)
+
+
+@pytest.mark.parametrize("images", [FIRST * 1.1 - 10, FIRST // 20 * 1.0])
+def test_floats_up_to_255_that_overshoot_or_are_dark_are_named(images):
+    with pytest.raises(ValueError, match="from 0 to 255"):
+        pixels(images)
+
+
+@pytest.mark.parametrize("reused", [False, True])
+def test_images_that_are_handed_on_are_normalised_once(reused):
+    blank = torch.full((3, 8, 8), 200 / 255)
+    for images in ([blank, torch.full_like(blank, -1)], [blank.clone().requires_grad_()]):
+        once = Pixels(images, HALVES, torch.zeros(1), reused)
+        assert torch.equal(pixels(once.raw(slice(None))), once[:])
+        assert torch.equal(pixels(list(once.images)), once[:])
+
+
+@pytest.fixture(params=["in memory", "on disk"])
+def keep(request, monkeypatch):
+    if request.param == "on disk":
+        monkeypatch.setattr("cnaps.features.pixels._KEPT_BYTES", 0)
+    return lambda images, preprocessing=HALVES: Pixels(images, preprocessing, torch.zeros(1), reused=True)
+
+
+@pytest.mark.parametrize("form", [lambda batch: batch, list, torch.Tensor.numpy])
+@pytest.mark.parametrize("batch", [FIRST, FIRST[:, :, :8], FIRST / 255, FIRST / 127.5 - 1])
+def test_kept_images_outlast_a_refill_of_their_array(keep, form, batch):
+    kept = keep(form(given := batch.clone()))
+    given.zero_()
+    assert torch.equal(kept[:], pixels(batch))
+
+
+@pytest.mark.parametrize("resize", RESIZES)
+def test_kept_images_outlast_their_files(keep, folder, resize):
+    files, preprocessing = sorted(folder.glob("*/*.png")), Preprocessing(7, resize=resize)
+    kept = keep(files, preprocessing)
+    for file in files:
+        file.unlink()
+    for each in (kept, copy.deepcopy(kept), pickle.loads(pickle.dumps(kept))):
+        assert torch.equal(each[:], pixels(FIRST, preprocessing))
+
+
+@pytest.mark.parametrize("batch", [FIRST / 255, FIRST / 127.5 - 1])
+def test_kept_floats_keep_their_gradient(keep, batch):
+    images = batch.clone().requires_grad_()
+    assert torch.autograd.grad(keep(list(images))[:].sum(), images)[0].min() > 0
+
+
+@pytest.mark.parametrize("form", [list, np.array, torch.tensor])
+def test_booleans_come_back_as_booleans(form):
+    classes = Classes.of(form([True, False, True]))
+    for each in (classes, Classes(**json.loads(json.dumps(asdict(classes))))):
+        assert repr(each.labels(torch.tensor([1, 0]))) == repr(form([True, False]))
+
+
+def test_a_source_brings_its_booleans(folder):
+    import pandas
+
+    flags = [False] * 3 + [True] * 3
+    frames = [{"image": list(LAST)}, {"path": sorted(map(str, folder.glob("*/*.png")))}]
+    frames = [pandas.DataFrame(each | {"label": flags}) for each in frames]
+    for source in (*frames, TensorDataset(FIRST, torch.tensor(flags))):
+        assert repr(labelled_batch(source).labels) == repr(flags)

@@ -1,7 +1,6 @@
 """Images as the network reads them: resized, normalised, and on its device."""
 
 import copy
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -10,12 +9,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from cnaps.compute.chunks import Chunks
 from cnaps.compute.devices import sent
 from episodes.ahead import one_ahead
 from episodes.batches import Images, as_batch, resized_image, start_resizing
 from episodes.hints import Hints
 from episodes.images import read_image
 from episodes.preprocessing import Preprocessing
+from episodes.spill import Spill
 
 _KEPT_BYTES = 64 << 20
 
@@ -25,7 +26,7 @@ class Pixels:
 
     Args:
         like: A tensor with the device and dtype that the network wants.
-        reused: The images are read more than once, so keep them decoded if they are few.
+        reused: The images are needed later, so keep a resized copy that the caller can't change or move.
     """
 
     def __init__(
@@ -36,8 +37,20 @@ class Pixels:
         self._like, self._hints = like, Hints(value_range=preprocessing.value_range)
         moments = torch.tensor([preprocessing.mean, preprocessing.std], dtype=like.dtype)
         self._mean, self._std = sent(moments, like.device)[:, :, None, None]
-        if reused and 0 < len(self) * 3 * preprocessing.image_size**2 <= _KEPT_BYTES:
-            self.images = self._resized(self.images)
+        if reused and len(self):
+            self.images = self._own_copy()
+
+    def _own_copy(self) -> Tensor | list[Any]:
+        """In memory if that takes little, or no more than the caller's tensor does. Otherwise on disk."""
+        given = self.images.nbytes if isinstance(self.images, Tensor) else 0
+        if len(self) * 3 * self.preprocessing.image_size**2 <= max(_KEPT_BYTES, given):
+            whole = self._resized(self.images)
+            return whole.clone() if given and whole.data_ptr() == self.images[0].data_ptr() else whole
+        spill, parts = Spill(), self.raw_parts(Chunks().slices(len(self)))
+        # Floats may need their gradients, which a file can't keep.
+        return [
+            each.clone() if each.is_floating_point() else spill.keep(each) for part in parts for each in part
+        ]
 
     def __len__(self) -> int:
         return len(self.images)
@@ -56,12 +69,12 @@ class Pixels:
         image, is_cropped = self.images[position], self.preprocessing.resize.startswith("crop-")
         is_array = isinstance(image, Tensor | np.ndarray)
         if is_array and (raw := resized_image(image, self.preprocessing, self._hints)).is_floating_point():
-            levels = raw.detach().to(self._like) * self._std + self._mean
+            levels = self.preprocessing.restore(raw.detach().as_subclass(Tensor).to(self._like))
             return read_image((255 * levels.clamp(0, 1)).round().byte().cpu()), False
         return read_image(image, hints=self._hints), is_cropped
 
     def raw(self, index: slice | Tensor) -> Tensor:
-        """[n, 3, H, W] before normalising: resized uint8 images, or floats if any was given normalised."""
+        """[n, 3, H, W] that can be given as images again: resized uint8, or `Normalised` if any was."""
         return self._resized(self.select(index).images if isinstance(index, Tensor) else self.images[index])
 
     def _resized(self, images: Tensor | Sequence[Any]) -> Tensor:
@@ -77,18 +90,5 @@ class Pixels:
     def __getitem__(self, index: slice | Tensor) -> Tensor:
         images = self.raw(index)
         if images.is_floating_point():
-            if images.is_cpu and images.numel():
-                self._check_normalised(images)
-            return images.to(self._like)
+            return images.as_subclass(Tensor).to(self._like)
         return sent(images, self._like.device).to(self._like.dtype).div_(255).sub_(self._mean).div_(self._std)
-
-    def _check_normalised(self, images: Tensor) -> None:
-        least, most = map(float, images.detach().aminmax())
-        if not (math.isfinite(least) and math.isfinite(most)):
-            raise ValueError("the images contain NaN or infinite values")
-        # A normalised image stays within a few units of zero.
-        if least >= 0 and most > max(16, 2 / min(self.preprocessing.std)):
-            raise ValueError(
-                f"float images are normalised or lie in 0...1, but these run from {least:.3g} to {most:.3g}: "
-                "if they are pixels from 0 to 255, convert them to uint8"
-            )

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from ast import literal_eval
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
 from typing import Any, NamedTuple
@@ -69,7 +69,7 @@ class Columns(NamedTuple):
     splits: list[str | None]
     groups: list[str]
     note: str
-    numbered: bool = False  # the labels were given as numbers
+    numbered: bool = False  # the labels were given as whole numbers or Booleans
     from_folders: bool = False  # the table has no labels, and lists class folders or the images in them
 
 
@@ -134,7 +134,7 @@ def read_columns(table: Table, hints: Hints, has_folders: bool = False) -> Colum
     elif len(chosen) > 1:
         labels, note = _one_hot(table, chosen), "a column for each class"
     else:
-        labels, note = _labels(table, chosen[0]), f"labels from {table.names[chosen[0]]!r}"
+        labels, note = _labels(table, chosen[0], hints), f"labels from {table.names[chosen[0]]!r}"
     rest = [n for n in rest if n not in chosen and n != group]
     group = _usual_group(table, rest, labels) if group is None else group
     groups = [""] * len(labels) if group is None else _group_names(table, group)
@@ -142,7 +142,9 @@ def read_columns(table: Table, hints: Hints, has_folders: bool = False) -> Colum
         note += f", groups from {table.names[group]!r}"
     splits = _splits(table, split, rest, labels)
     numbered = len(chosen) == 1 and all(
-        not label or (isinstance(cell, int | float | np.number) and label.lstrip("-").isdecimal())
+        not label
+        or isinstance(cell, bool | np.bool_)
+        or (isinstance(cell, int | float | np.number) and label.lstrip("-").isdecimal())
         for label, cell in zip(labels, table.columns[chosen[0]], strict=True)
     )
     return Columns(table.columns[images], labels, splits, groups, note, numbered, not chosen)
@@ -278,7 +280,7 @@ def _one_hot(table: Table, columns: list[int]) -> list[str]:
     return [_single(table, row, names) for row, names in enumerate(marked)]
 
 
-def _labels(table: Table, column: int) -> list[str]:
+def _labels(table: Table, column: int, hints: Hints) -> list[str]:
     labels, known = [], {}
     for row, cell in enumerate(table.columns[column]):
         if not isinstance(cell, str):
@@ -289,19 +291,36 @@ def _labels(table: Table, column: int) -> list[str]:
                 raise DataError(f"{table.place(row)}: a value spans lines; is a quote left open?")
             known[cell] = _single(table, row, _parts(cell))
         labels.append(known[cell])
-    # "cat|dog" or "cat dog" may be one class's name, but not where its parts are classes too.
-    classes, key = dict.fromkeys(labels), key_of(table.names[column])
-    spaced = key in ("labels", "classes", "tags", "target", "2")
-    for label in classes:
-        tests: list[tuple[str, Callable[[Iterable[bool]], bool]]] = [("[|;]", any), (",", all)]
-        for separator, enough in tests + [(" ", all)] * spaced:
-            parts = [part.strip() for part in re.split(separator, label) if part.strip()]
-            evident = key == "tags" or (separator != "," and spaced and all(map(str.isdecimal, parts)))
-            if len(parts) > 1 and (evident or enough(part in classes for part in parts)):
-                _single(table, labels.index(label), parts)
+    classes = dict.fromkeys(labels)
+    for label in () if hints.distinct_labels else classes:
+        if parts := _joined_labels(label, classes, key_of(table.names[column])):
+            raise DataError(
+                f"{table.place(labels.index(label))}: the image has several labels ({some_of(parts)}), and "
+                f"can have only one. If {label!r} is one class, add --distinct_labels (distinct_labels=True)"
+            )
     if blanks := some_of(list(filter(NO_VALUE.fullmatch, classes))):
         log.warning(f"{table.where}: {blanks} is read as a class; for no label, leave the cell empty")
     return labels
+
+
+def _joined_labels(label: str, classes: Collection[str], column: str) -> list[str]:
+    """The labels in "cat|dog" or "cat dog". That may be one class, but not if its parts are classes too."""
+    is_plural = column in ("labels", "classes", "tags", "target", "2")
+    for separator in ("[|;]", ",", *[" "] * is_plural):
+        parts = list(dict.fromkeys(filter(None, map(str.strip, re.split(separator, label)))))
+        if len(parts) < 2:
+            continue
+        known = [part in classes for part in parts]
+        if all(known) or (separator == "[|;]" and any(known)):
+            return parts
+        if separator != "," and is_plural and all(map(str.isdecimal, parts)):
+            return parts
+        # Tags come in all mixes, as "clear primary" and "clear primary water" do, unlike names of two words.
+        if column == "tags" and (
+            separator != " " or any({*parts} > {*each.split()} for each in classes if each)
+        ):
+            return parts
+    return []
 
 
 def _parts(cell: Any, depth: int = 0) -> list[str]:

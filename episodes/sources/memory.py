@@ -1,6 +1,7 @@
 """Sources that Python code hands over: torch and Hugging Face datasets, data frames, and arrays."""
 
 import os
+from ast import literal_eval
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -24,7 +25,7 @@ from episodes.labels.locating import Locator
 from episodes.labels.table import Table, from_records
 from episodes.naming import SPLITS, split_named, splits_among
 from episodes.sources.manifest import catalog_of, list_rows, listed_images
-from episodes.sources.torch_datasets import behind_loader, class_names, labels_of, listed_labels
+from episodes.sources.torch_datasets import behind_loader, class_names, groups_of, labels_of, listed_labels
 
 
 class ItemStore(Store):
@@ -69,7 +70,9 @@ def read_object(source: Any, hints: Hints, as_examples: bool, name: str | None =
     items = _as_items(source)
     if isinstance(_first_item(items), Mapping):
         return _read_table(_table_of_items(source, items, name, hints), hints, as_examples)
-    return _catalog(name, ItemStore(name, items, hints, 0), labels_of(items), class_names(items))
+    return _catalog(name, ItemStore(name, items, hints, 0), labels_of(items), class_names(items)).with_groups(
+        groups_of(items)
+    )
 
 
 def images_of(source: Any, hints: Hints) -> list[LazyImage]:
@@ -153,7 +156,12 @@ def _read_splits(source: Mapping[Any, Any], hints: Hints, as_examples: bool) -> 
     if not entries and not as_examples:
         raise DataError(f"{name} has no labelled images")
     entries.sort(key=lambda entry: SPLITS.index(entry.split or "train"))
-    return Catalog(name, entries, store, numbered=all(part.numbered for _, part in parts if part.entries))
+    groups = [""] * store.starts[-1]
+    for (_, part), start in zip(parts, store.starts, strict=False):
+        for key, group in part.groups_by_key().items():
+            groups[start + key] = group
+    numbered = all(part.numbered for _, part in parts if part.entries)
+    return Catalog(name, entries, store, numbered=numbered).with_groups(groups)
 
 
 def _as_table(source: Any, name: str, hints: Hints) -> Table | None:
@@ -225,7 +233,7 @@ def _read_table(table: Table, hints: Hints, as_examples: bool) -> Catalog:
     members = defaultdict(list)
     for key, (label, split) in enumerate(zip(columns.labels, columns.splits, strict=True)):
         if label:
-            place = SPLITS.index(split or "train"), int(label) if columns.numbered else label, split
+            place = SPLITS.index(split or "train"), literal_eval(label) if columns.numbered else label, split
             members[place].append(key)
     if not members and not as_examples:
         raise DataError(f"{table.where} has no labelled images")

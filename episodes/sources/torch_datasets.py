@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, sampler
 
+from episodes.classes import plain_label
 from episodes.dataset import Dataset
 from episodes.errors import DataError
 
@@ -53,7 +54,9 @@ def listed_labels(dataset: Any) -> list[Any] | None:
         whole = listed_labels(dataset.dataset)
         return None if whole is None else [whole[index] for index in dataset.indices]
     if getter is ConcatDataset.__getitem__:
-        return [label for part in dataset.datasets for label in labels_of(part)]
+        each = list(map(labels_of, dataset.datasets))
+        _check_same_classes(dataset.datasets, each)
+        return list(chain.from_iterable(each))
     # Another class may mean something else by these names, or change its labels on the way out.
     is_torchvision = getattr(getter, "__module__", "").startswith("torchvision.")
     if not is_torchvision or getattr(dataset, "target_transform", None):
@@ -65,6 +68,35 @@ def listed_labels(dataset: Any) -> list[Any] | None:
         if attribute in used and np.ndim(labels := getattr(dataset, attribute, 0)) == 1:
             return list(labels)  # type: ignore[arg-type]
     return None
+
+
+def _check_same_classes(parts: list[Any], labels: list[list[Any]]) -> None:
+    """Each part numbers its own classes from 0, so one that lacks a class shifts all later ones."""
+    known: dict[int, str] = {}
+    for part, used in zip(parts, labels, strict=True):
+        names = class_names(part)
+        numbers = set() if names is None else set(map(plain_label, used))
+        for number, name in enumerate(() if names is None else names):
+            if number in numbers and known.setdefault(number, str(name)) != str(name):
+                raise DataError(
+                    f"the label {number} is {known[number]!r} in one part of this ConcatDataset and "
+                    f"{name!r} in another: number the classes alike with a target_transform, or give "
+                    "(images, labels)"
+                )
+
+
+def groups_of(dataset: Any) -> list[str]:
+    """Each item's group or "", where it comes from an opened dataset that declares groups."""
+    if isinstance(dataset, Dataset):
+        names = dataset.catalog.groups_by_key()
+        return [names.get(key, "") for key in dataset.catalog.all_keys()]
+    getter = type(dataset).__getitem__
+    if getter is Subset.__getitem__:
+        whole = groups_of(dataset.dataset)
+        return [whole[index] for index in dataset.indices]
+    if getter is ConcatDataset.__getitem__:
+        return [group for part in dataset.datasets for group in groups_of(part)]
+    return [""] * len(dataset)
 
 
 def class_names(dataset: Any) -> Any:
