@@ -1,5 +1,6 @@
 """Finding the one file that a cell of a label file means."""
 
+import filecmp
 import os
 import re
 from collections import defaultdict
@@ -72,6 +73,7 @@ class Locator:
         if words(place.parent.name) in (("split",), ("splits",)):
             place = place.parent
         self.roots = [self._folder, *[str(place.parent)] * is_lists(place.name)]
+        self.from_outside: set[str] = set()  # the cells that were found only from the working directory
 
     @cached_property
     def _indexes(self) -> list[_Index]:
@@ -92,16 +94,26 @@ class Locator:
         written = as_written(cell)
         text = written.replace("\\", "/")
         spellings = dict.fromkeys((cell.replace("\\", "/"), text, written, os.path.expanduser(text)))  # noqa: PTH111
-        # Our own tables hold paths as they were given, which start from the working directory.
-        for start in [*self.roots, *[""] * ("/" in text)]:
+        for start in self.roots:
             for spelling in spellings:
                 if os.path.isfile(path := _joined(start, spelling)):  # noqa: PTH113
                     return path
-        for index in self._indexes:
-            for spelling in _readings(text):
-                if files := _fitting(index, spelling, split, label):
-                    return _only(files, spelling, cell)
-        return _joined(os.getcwd(), text) if os.path.isfile(text) else None  # noqa: PTH109, PTH113
+        fits = (
+            (_fitting(index, each, split, label), each) for index in self._indexes for each in _readings(text)
+        )
+        files, reading = next((fit for fit in fits if fit[0]), ([], text))
+        # Our own tables hold paths as they were given, which start from the working directory.
+        outside = next(filter(os.path.isfile, spellings), None)
+        if outside is None or (files and "/" not in text):
+            return _only(files, reading, cell) if files else None
+        if not files:
+            self.from_outside.add(cell)
+        elif not any(filecmp.cmp(outside, file.path, shallow=False) for file in files):
+            raise DataError(
+                f"{cell!r} may be {files[0].path}, below the label file, or another image of that name in "
+                "the working directory; write its whole path, or work from another folder"
+            )
+        return _joined("" if "/" in text else str(Path.cwd()), outside)
 
     def class_folder(self, cell: str) -> str | None:
         tail = "".join(f"{_folded(part)}/" for part in cell.replace("\\", "/").split("/") if part)

@@ -10,13 +10,15 @@ from episodes.errors import DataError, log, some_of
 from episodes.finding import listing
 from episodes.labels.columns import NO_VALUE, names_image
 from episodes.labels.table import read_text
-from episodes.naming import as_seen, words
+from episodes.naming import as_seen, split_word, words
 
 _SUFFIXES = (".txt", ".names", ".csv", ".tsv", ".json")
 _WORDS = {"synsets", "synset", "classes", "class", "classnames", "names", "categories", "labelmap"}
 _WORDS |= {"labels", "label", "category", "obj"}
 _FILLERS = {"map", "mapping", "list", "name", "words", "index", "idx", "id", "to"}
 _WHOLE = re.compile(r"\d{1,9}([.]0*)?")  # pandas writes 3.0 in a column that has an empty cell
+_LISTS = (".txt", ".lst", ".list", ".csv", ".tsv")
+_LAST_NUMBER = re.compile(r"[ \t,;](\d{1,9})[ \t]*$", re.MULTILINE)
 _NUMBERED = re.compile(r"""(\d+)\s*[\s,;:]\s*"?(.+?)"?""")
 
 
@@ -61,8 +63,20 @@ def _read(file: Path, numbers: set[int]) -> dict[int, str]:
     given = {int(match[1]): match[2] for match in matches if match}
     if all(matches) and numbers & given.keys():
         return {} if all(map(str.isdecimal, given.values())) else given
-    # Counting starts at 0, unless the labels are plainly 1 to n.
-    return {} if is_table else dict(enumerate(lines, numbers == set(range(1, len(lines) + 1))))
+    return {} if is_table else dict(enumerate(lines, _first_number(file, numbers, len(lines))))
+
+
+def _first_number(file: Path, numbers: set[int], count: int) -> int:
+    """Whether the names count from 0 or from 1. Only a use of the first or the last one tells."""
+    if not numbers & {0, count}:
+        lists = [each for each in file.parent.iterdir() if split_word(each.stem) and each.suffix in _LISTS]
+        numbers = numbers | {int(label) for each in lists for label in _LAST_NUMBER.findall(read_text(each))}
+    if max(numbers) < count and 0 not in numbers and file.suffix.lower() != ".json":
+        raise DataError(
+            f"the names in {file} may count from 0 or from 1, as no label is 0 or {count}; start each line "
+            "with its number"
+        )
+    return int(0 not in numbers and max(numbers) == count)
 
 
 def _json_lines(content: object) -> list[str]:

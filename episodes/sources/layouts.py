@@ -159,19 +159,19 @@ class LabelFiles:
                 continue
             if self._says_more(found, top, split):
                 better[file] = found
-            elif not _agrees_with_folders(found) or any(row.group for row in found.rows):
+            elif not _agrees_with_folders(found, self._root) or any(row.group for row in found.rows):
                 self._passed_over.append(str(file))
         try:
             return self._choose(list(better), split)
         except DataError as error:
-            if not all(map(_agrees_with_folders, better.values())):
+            if not all(_agrees_with_folders(each, self._root) for each in better.values()):
                 raise
             self.broken_splits = str(error)  # the classes are clear, but not which file divides them
             return []
 
     def _says_more(self, found: Listing, top: Path, split: str | None) -> bool:
         has_splits = split is None and _has_splits([found])
-        if _agrees_with_folders(found):
+        if _agrees_with_folders(found, self._root):
             has_groups = any(row.group for row in found.rows)
             return has_splits or (has_groups and len(found.rows) == sum(1 for _ in find_images(top)))
         if found.table.is_export or found.is_named or self._hints.label_column:
@@ -267,14 +267,15 @@ def _has_splits(found: list[Listing]) -> bool:
     return any(row.split in ("valid", "test") for each in found for row in each.rows)
 
 
-def _agrees_with_folders(found: Listing) -> bool:
-    """Whether each label is the name of a folder above its image, or a number for its folder."""
+def _agrees_with_folders(found: Listing, root: Path) -> bool:
+    """Whether each label is the name of a folder between `root` and its image, or a number for its folder."""
     pairs = {(Path(row.path).parent, row.label) for row in found.rows}
     labels = {label for _, label in pairs}
     if all(map(str.isdecimal, labels)) and len(pairs) == len(labels) == len({place for place, _ in pairs}):
         return True
     return all(
-        f"/{as_seen(label).casefold()}/" in as_seen(f"{place.as_posix()}/").casefold()
+        f"/{as_seen(label).casefold()}/"
+        in as_seen(f"{place.as_posix().removeprefix(root.as_posix())}/").casefold()
         for place, label in pairs
     )
 

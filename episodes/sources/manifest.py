@@ -12,7 +12,14 @@ from episodes.errors import DataError, counted, log, some_of
 from episodes.finding import find_images, suffix_of
 from episodes.hints import Hints
 from episodes.images import LazyImage
-from episodes.labels.columns import folder_column, image_column, names_image, read_columns, text_of
+from episodes.labels.columns import (
+    as_written,
+    folder_column,
+    image_column,
+    names_image,
+    read_columns,
+    text_of,
+)
 from episodes.labels.delimited import read_delimited
 from episodes.labels.locating import Locator
 from episodes.labels.names import class_names
@@ -120,7 +127,8 @@ def list_rows(table: Table, hints: Hints, locator: Locator, folder: Path, split:
     bare, in_memory = columns.from_folders, "memory" in table.kind
     names, name_files = class_names(set(columns.labels) - {""}, [] if in_memory else map(Path, locator.roots))
     rows, missing, unlabelled, videos = [], [], [], []
-    for position, cell in enumerate(_path_cells(table, hints, locator)):
+    cells = _path_cells(table, hints, locator)
+    for position, cell in enumerate(cells):
         label, own = columns.labels[position], columns.splits[position] or split
         label, group = names.get(label, label), columns.groups[position]
         if suffix_of(cell) in _VIDEOS:
@@ -146,6 +154,7 @@ def list_rows(table: Table, hints: Hints, locator: Locator, folder: Path, split:
             f"don't exist: {some_of(missing, 3)}. They were looked for in and below {folder.absolute()}, "
             "in any letter case"
         )
+    _check_one_start(table, {cells[row.position]: row for row in rows}, locator)
     if videos:
         log.warning(f"{table.where}: left out {counted(len(videos), 'video')}: {some_of(videos, 3)}")
     layout = f"{table.kind}, {columns.note}" + (f", names from {name_files[0].name}" if names else "")
@@ -153,6 +162,20 @@ def list_rows(table: Table, hints: Hints, locator: Locator, folder: Path, split:
         table, rows, layout, columns.numbered and in_memory, unlabelled, name_files, bool(names)
     )
     return listing if split or any(columns.splits) else _with_folder_splits(listing, folder)
+
+
+def _check_one_start(table: Table, rows: dict[str, Row], locator: Locator) -> None:
+    """The working directory serves for all paths or for none, or a namesake would hide a lost file."""
+    outside = [cell for cell in rows if cell in locator.from_outside]
+    if outside and not all(
+        Path(as_written(cell).replace("\\", "/")).expanduser().exists() or not Path(row.path).exists()
+        for cell, row in rows.items()
+    ):
+        raise DataError(
+            f"{table.place(rows[outside[0]].position)}: {locator.expected(outside[0])} doesn't exist, though "
+            "other rows' images are beside the label file. For the one in the working directory, write its "
+            "whole path"
+        )
 
 
 def listed_images(
