@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,10 +14,10 @@ from cnaps.adaptation.heat_maps import heat_maps
 from cnaps.adaptation.updating import updated
 from cnaps.backbones.opening import BackboneSource
 from cnaps.compute.chunks import Chunks
-from cnaps.compute.devices import without_autocast
+from cnaps.compute.devices import sent, without_autocast
 from cnaps.config.limits import check_limits
 from cnaps.features.pixels import Pixels
-from cnaps.heads.distances import class_directions
+from cnaps.heads.distances import allowed, class_directions
 from cnaps.heads.given_features import on_sphere
 from cnaps.heads.groups import content_order
 from cnaps.heads.pile import sample_size
@@ -78,6 +77,8 @@ class Classifier(HubMixin):
             support = task.kept_support("a new classifier")
             stored = class_directions(support.features.detach(), support.targets), support.held_out
         self.directions, self.held_out = stored[0], stored[1].at_temperature(task.temperature)
+        self._exit: EarlyExit | None = None
+        self._knows_exit = self._drops_exit = False
 
     @classmethod
     @torch.no_grad()
@@ -126,11 +127,17 @@ class Classifier(HubMixin):
         origins = self.task.support and self.task.support.origins
         return origins.copies if origins else 0
 
-    @cached_property
+    @property
     def early_exit(self) -> EarlyExit | None:
         """With `fast`, the small pass for easy queries, if the examples allow one. Set None to drop it."""
-        with torch.no_grad(), without_autocast():
-            return EarlyExit.of(self.task)
+        if not self._knows_exit:
+            with torch.no_grad(), without_autocast():
+                self._exit, self._knows_exit = EarlyExit.of(self.task), True
+        return self._exit
+
+    @early_exit.setter
+    def early_exit(self, early: EarlyExit | None) -> None:
+        self._exit, self._knows_exit, self._drops_exit = early, True, early is None
 
     @property
     def noise(self) -> Noise:
@@ -200,14 +207,18 @@ class Classifier(HubMixin):
             return self.predict_features(torch.cat(list(map(task.embed, self._chunks(pixels)))), transductive)
         if samples == 1:
             return self._prediction(_joined(map(self._soonest_answers, self._chunks(pixels))))
-        if readapt and not isinstance(noise or task.noise, Readapting):
+        other_tasks = isinstance(noise or task.noise, Readapting)
+        if readapt and not other_tasks:
             answers = Answers.mean(self._readapted(pixels, noise, seed, sample) for sample in range(samples))
         else:
             streams = (sampled_answers(task, chunk, samples, seed, noise) for chunk in self._chunks(pixels))
             answers = _joined(Answers.mean(self._answers(*a) for a in s) for s in streams)
+        if not other_tasks and (noise or task.noise).placement == "last":
+            return self._prediction(answers)
         # Noise in the backbone makes every image look novel, so the threshold needs a pass without it.
-        in_head = (noise or task.noise).placement == "last"
-        return self._prediction(answers, None if in_head else self._answered(pixels).novelty.cpu())
+        plain = self._answered(pixels).novelty.cpu()
+        # Another task's features can't be compared with this one's classes.
+        return self._prediction(answers._replace(novelty=plain) if other_tasks else answers, plain)
 
     @torch.no_grad()
     @without_autocast()
@@ -306,7 +317,10 @@ class Classifier(HubMixin):
             self._condition if full_adaptation else None,
         )
         task = updated(self.task, images, labels, groups, condition)
-        return type(self)(task, condition=self._condition)
+        grown = type(self)(task, condition=self._condition)
+        if self._drops_exit:
+            grown.early_exit = None
+        return grown
 
     @torch.no_grad()
     @without_autocast()
@@ -415,6 +429,7 @@ class Classifier(HubMixin):
             task.head,
             task.temperature,
             self.directions,
+            self.held_out.allowances,
             task.preprocessing,
             task.classes,
             {rate: self.held_out.unknown_threshold(rate) for rate in rates},
@@ -459,7 +474,8 @@ class Classifier(HubMixin):
         return pixels.raw_parts(self.task.chunks.slices(len(pixels)))
 
     def _answers(self, logits: Tensor, features: Tensor) -> Answers:
-        return Answers.of(logits, current(self.task.head).novelty_beside(self.directions, features))
+        novelty = current(self.task.head).novelty_beside(self.directions, features)
+        return Answers.of(logits, allowed(novelty, logits, sent(self.held_out.allowances, logits.device)))
 
     def _prediction(self, answers: Answers, plain_novelty: Tensor | None = None) -> Prediction:
         answers = Answers(*(values.cpu() for values in answers))

@@ -120,7 +120,7 @@ class Prediction:
         """Which images are of none of the classes. The threshold comes from the support set alone.
 
         Args:
-            rate: About this share of the known images is flagged too.
+            rate: At most about this share of each class's own images is flagged too.
 
         Returns:
             bool [Q].

@@ -67,6 +67,8 @@ class EarlyExit:
         small = task.at_size(side)
         support = small.kept_support("an early exit")
         held_out = support.held_out.at_temperature(small.temperature)
+        if not keeps_every_class(held_out, full.held_out):
+            return None
         least_margin = safe_margin(held_out, full.held_out)
         stopping = (margins(held_out.log_probs) > least_margin).double().mean()
         if stopping < task.embedder.frozen.exit_scale**2 + _LEAST_SAVING:
@@ -124,6 +126,18 @@ def margins(logits: Tensor) -> Tensor:
     """How far the best of each row's logits [Q, way] lies above the second best, [Q]."""
     best = logits.topk(2).values
     return best[:, 0] - best[:, 1]
+
+
+def keeps_every_class(small: HeldOut, full: HeldOut) -> bool:
+    """Whether the small pass finds over half as many of each class's held-out examples as the full one.
+
+    No margin protects a class that it can't see, whose images look like sure members of another.
+    """
+    early, late = (
+        each.columns[each.logits.argmax(1) == each.columns].bincount(minlength=len(each.shots))
+        for each in (small, full)
+    )
+    return bool((2 * early > late).all())
 
 
 def safe_margin(small: HeldOut, full: HeldOut) -> float:

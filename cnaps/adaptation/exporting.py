@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from cnaps.features import tasknorm
 from cnaps.features.embedder import Embedder
-from cnaps.heads.distances import novelty
+from cnaps.heads.distances import allowed, novelty
 from cnaps.heads.layer import HeadLayer
 from episodes.files import atomic_path
 from episodes.preprocessing import Preprocessing
@@ -45,6 +45,7 @@ class _Deployed(nn.Module):
         head: HeadLayer,
         temperature: float,
         directions: Tensor,
+        allowances: Tensor,
         preprocessing: Preprocessing,
     ) -> None:
         super().__init__()
@@ -53,15 +54,16 @@ class _Deployed(nn.Module):
         self.embedder.half_precision = False
         self.logits, self.novelty, self.temperature = head.logits, head.novelty, temperature
         self.values = {name: _plain(value) for name, value in head.values.items()}
-        self.directions = _plain(directions)
+        self.directions, self.allowances = _plain(directions), _plain(allowances)
         self.mean = torch.tensor(preprocessing.mean)[:, None, None]
         self.std = torch.tensor(preprocessing.std)[:, None, None]
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         features = self.embedder((images.float() / 255 - self.mean) / self.std)
-        probs = (self.logits(self.values, features) / self.temperature).softmax(1)
+        logits = self.logits(self.values, features) / self.temperature
         own = self.novelty(self.values, features)
-        return probs, novelty(self.directions, features) if own is None else own
+        distance = novelty(self.directions, features) if own is None else own
+        return logits.softmax(1), allowed(distance, logits, self.allowances)
 
 
 def check_installed() -> None:
@@ -78,6 +80,7 @@ def export(
     head: HeadLayer,
     temperature: float,
     directions: Tensor,
+    allowances: Tensor,
     preprocessing: Preprocessing,
     classes: list[Any],
     unknown_thresholds: dict[float, float],
@@ -89,9 +92,8 @@ def export(
         raise ValueError(f"{target} is a folder: give a file name, such as {target / 'classifier.onnx'}")
     if 4 * sum(value.numel() for value in embedder.state_dict().values()) >= _MAX_BYTES:
         raise ValueError("one ONNX file holds at most 2 GB, and this backbone is larger")
-    model = _graph(
-        _Deployed(embedder, head, temperature, directions, preprocessing).eval(), preprocessing.image_size
-    )
+    network = _Deployed(embedder, head, temperature, directions, allowances, preprocessing)
+    model = _graph(network.eval(), preprocessing.image_size)
     metadata = {
         "format_version": FORMAT_VERSION,
         "classes": classes,

@@ -50,7 +50,7 @@ def prompts(descriptions: Sequence[str]) -> list[str]:
 
 def prompt(description: str) -> str:
     """ "012.Red_winged-Blackbird" and "redWingedBlackbird" both become "a photo of red winged blackbird"."""
-    # Only a padded or dotted number is an index. In "50_cent", it is part of the name.
-    words = re.sub(r"^(0\d+[._-]|\d+\.)\s*(?=[^\W\d])", "", description)
+    # Only a WordNet id or a padded or dotted number is an index. In "50_cent", it is part of the name.
+    words = re.sub(r"^(n\d{8}[\s._-]+|0\d+[._-]|\d+\.)\s*(?=[^\W\d])", "", description)
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[_-]", " ", words)
     return f"a photo of {' '.join(words.lower().split())}"

@@ -18,6 +18,11 @@ def novelty(directions: Tensor, features: Tensor) -> Tensor:
     return 1 - (F.normalize(features) @ directions.T).amax(1)
 
 
+def allowed(novelty: Tensor, logits: Tensor, allowances: Tensor) -> Tensor:
+    """Novelty [Q] over the allowance [way] of its label, which fades smoothly into a close rival's."""
+    return novelty / ((logits - logits.amax(1, keepdim=True)).exp() * allowances).amax(1)
+
+
 def held_out_novelty(features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
     """Each support image's novelty [N], had its group been left out.
 

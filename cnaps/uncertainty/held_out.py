@@ -8,7 +8,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Self
 
 import numpy as np
@@ -21,6 +21,11 @@ from cnaps.heads.groups import can_be_held_out, class_sizes
 
 # The scale of novelty's upper tail, in standard deviations: that of a normal distribution near its 95% point.
 _TAIL = 0.4
+# Variances of log novelty: the usual one within a class, the number of examples that this prior counts as,
+# and the least one between classes.
+_USUAL_WITHIN, _PRIOR_EXAMPLES, _LEAST_BETWEEN = 0.05, 4, 0.005
+# One example lies further from its kin than their mean does. Chosen on validation domains, at this rate.
+_LONE_REACH, _USUAL_RATE = 1.2, 0.05
 # Calibrated probabilities miss the truth at most at the rate t · way if labels below t are dropped. That
 # bound is loose, and this factor kept the coverage of every validation domain above 90%.
 _SLACK = 1.5
@@ -42,6 +47,7 @@ class HeldOut:
         novelty: Their novelty [N], or None in a classifier file of version 1.
         rival_spread: The deviation of the examples' logits for classes other than their own, or 0 if unknown.
             A head with a closed form knows it even at one shot.
+        example_columns: The classes [N] of `examples`. Older files lack them, and pool their novelty.
     """
 
     logits: Tensor
@@ -52,6 +58,7 @@ class HeldOut:
     novelty: Tensor | None = None
     temperature: float = 1.0
     rival_spread: float = 0.0
+    example_columns: Tensor | None = None
 
     @classmethod
     @torch.no_grad()
@@ -75,6 +82,7 @@ class HeldOut:
             examples,
             held_out_novelty(head, features, targets, groups),
             rival_spread=float(rivals.var(1, correction=0).mean().sqrt().nan_to_num(0, 0, 0)),
+            example_columns=targets.argmax(1).cpu(),
         )
 
     @classmethod
@@ -91,6 +99,7 @@ class HeldOut:
         novelty = [
             each.novelty[torch.isin(each.examples, examples)] for each in members if each.novelty is not None
         ]
+        own = first.example_columns
         return cls(
             torch.stack(probs).logsumexp(0),
             first.columns[torch.isin(first.positions, positions)],
@@ -98,6 +107,7 @@ class HeldOut:
             first.shots,
             examples,
             torch.stack(novelty).mean(0) if len(novelty) == len(members) else None,
+            example_columns=None if own is None else own[torch.isin(first.examples, examples)],
         )
 
     def at_temperature(self, temperature: float) -> Self:
@@ -143,7 +153,11 @@ class HeldOut:
         return thresholds
 
     def unknown_threshold(self, rate: float) -> float:
-        """The novelty that about `rate` of the known images exceed."""
+        """The novelty that at most about `rate` of each class's images exceed.
+
+        It is that of the most varied class. A lower one for a tight class would flag the varied images that
+        are mistaken for it.
+        """
         if not 0 < rate < 1:
             raise ValueError(f"the rate must be between 0 and 1, such as 0.05, not {rate}")
         if self.novelty is None:
@@ -151,10 +165,23 @@ class HeldOut:
                 "this classifier was saved by an earlier release, and has no threshold for unknown images: "
                 "adapt it again from its examples, or rank the images by novelty"
             )
-        values = self.novelty.double().numpy()
-        # A new image exceeds the k-th largest of N with a chance of k / (N + 1). Beyond that comes the tail.
-        beyond = max(0.0, -math.log((len(values) + 1) * rate))
-        return float(np.quantile(values, 1 - rate, method="weibull") + _TAIL * values.std() * beyond)
+        pooled = _upper_quantile(self.novelty, rate)
+        if self.example_columns is None or not (held := self.shots[self.example_columns] > 1).any():
+            return pooled
+        widest = _as_in_widest_class(self.novelty[held], self.example_columns[held], self.shots)
+        return max(pooled, _upper_quantile(widest, rate))
+
+    @cached_property
+    def allowances(self) -> Tensor:
+        """What divides the novelty of each class's images, [way]. It is above 1 only for a lone example.
+
+        Beside larger classes, nothing shows how much its class varies, so it may reach as far as they lie.
+        """
+        ones = torch.ones(len(self.shots))
+        if self.novelty is None or self.example_columns is None or (self.shots == 1).all():
+            return ones
+        reach = _LONE_REACH * self.novelty.float() / max(self.unknown_threshold(_USUAL_RATE), 1e-12)
+        return ones.scatter_reduce(0, self.example_columns, reach, "amax").where(self.shots == 1, 1)
 
     def suspects(self) -> list[int]:
         """The positions of the examples that look mislabelled, the most suspect first.
@@ -178,6 +205,33 @@ class HeldOut:
 
     def _own(self, values: Tensor) -> Tensor:
         return values.gather(1, self.columns[:, None])[:, 0]
+
+
+def _upper_quantile(novelty: Tensor, rate: float) -> float:
+    values = novelty.double().numpy()
+    # A new image exceeds the k-th largest of N with a chance of k / (N + 1). Beyond that comes the tail.
+    beyond = max(0.0, -math.log((len(values) + 1) * rate))
+    return float(np.quantile(values, 1 - rate, method="weibull") + _TAIL * values.std() * beyond)
+
+
+def _as_in_widest_class(novelty: Tensor, columns: Tensor, shots: Tensor) -> Tensor:
+    """Each example's novelty [n], scaled from its class's level to the highest level.
+
+    A level is the mean log novelty, shrunk towards that of all classes by empirical Bayes.
+    """
+    present, columns, counts = columns.unique(return_inverse=True, return_counts=True)
+    logs = novelty.double().clamp(min=1e-6).log()
+    centred, degrees = logs - logs.mean(), shots[present] - 1
+    means = columns.bincount(centred) / counts
+    # Two examples have the same distance from each other, so only a third shows any spread.
+    squares = (centred - means[columns]).square().sum() + _PRIOR_EXAMPLES * _USUAL_WITHIN
+    within = squares / ((counts - 2).sum() + _PRIOR_EXAMPLES)
+    between = (means.square() - within / degrees).mean().clamp(min=_LEAST_BETWEEN)
+    trust = degrees / (degrees + within / between)
+    others = ((means * counts)[columns] - centred) / (counts[columns] - 1)
+    # A level that rests on few distances may well be too low.
+    highest = (trust * (means + within.sqrt() / degrees)).max()
+    return (logs - trust[columns] * others + highest).exp()
 
 
 @torch.no_grad()

@@ -58,7 +58,8 @@ def sampled_logits(task: "Task", images: Images, samples: int, seed: int) -> Ten
     if isinstance(task.noise, Readapting):
         return logits(pixels.images).transpose(0, 1)
     _sampler(task, task.noise, images)  # the trace must not happen inside a chunk that is recomputed
-    return task.chunks.exact.map(logits, pixels).transpose(0, 1)
+    parts = pixels.raw_parts(task.chunks.slices(len(pixels)))
+    return torch.cat([task.chunks.exact.call(logits, part) for part in parts]).transpose(0, 1)
 
 
 def sampled_answers(
@@ -88,7 +89,7 @@ def noisy(
 ) -> Iterator[None]:
     """Inside, and in this thread only, the task answers as one noisy network.
 
-    With `readapt`, its head is fitted to the support set under that noise.
+    With `readapt`, its head is fitted to the support set under that noise, beside the same pile.
     """
     network: Any
     with _sampler(task, noise or task.noise, example).network(seed, sample) as network:
@@ -97,7 +98,7 @@ def noisy(
             if support.pixels is None:
                 raise ValueError("re-adapting needs the support images, and this task has features")
             features = Chunks(task.chunks.size).map(network.embedder, support.pixels)
-            values = support.head.fit(features, support.targets)
+            values = replace(support, features=features).layer().values
             network.head.values, network.head.weight = values, values.get("weight")
         with standing_in({task.embedder: network.embedder, task.head: network.head}):
             yield
