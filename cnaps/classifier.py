@@ -14,7 +14,7 @@ from cnaps.adaptation.heat_maps import heat_maps
 from cnaps.adaptation.updating import updated
 from cnaps.backbones.opening import BackboneSource
 from cnaps.compute.chunks import Chunks
-from cnaps.compute.devices import sent, without_autocast
+from cnaps.compute.devices import without_autocast
 from cnaps.config.limits import check_limits
 from cnaps.features.pixels import Pixels
 from cnaps.heads.distances import allowed, class_directions
@@ -474,12 +474,13 @@ class Classifier(HubMixin):
         return pixels.raw_parts(self.task.chunks.slices(len(pixels)))
 
     def _answers(self, logits: Tensor, features: Tensor) -> Answers:
-        novelty = current(self.task.head).novelty_beside(self.directions, features)
-        return Answers.of(logits, allowed(novelty, logits, sent(self.held_out.allowances, logits.device)))
+        return Answers.of(logits, current(self.task.head).novelty_beside(self.directions, features))
 
     def _prediction(self, answers: Answers, plain_novelty: Tensor | None = None) -> Prediction:
         answers = Answers(*(values.cpu() for values in answers))
-        return Prediction(answers, self.task.labelling, self.held_out, plain_novelty)
+        plain = answers.novelty if plain_novelty is None else plain_novelty
+        judged = allowed(plain, answers.log_probs, self.held_out.allowances)
+        return Prediction(answers, self.task.labelling, self.held_out, judged)
 
 
 def _joined(parts: Iterable[Answers]) -> Answers:

@@ -57,7 +57,7 @@ class Prediction:
     def __init__(
         self, answers: Answers, classes: Classes, held_out: HeldOut, plain_novelty: Tensor | None = None
     ) -> None:
-        """`plain_novelty` [Q] is that without noise, which the examples' own can be compared with."""
+        """`plain_novelty` [Q] is what `unknown` judges: that without noise, over its label's allowance."""
         self.log_probs, self.expected_entropy, self.novelty = answers
         self.labelling, self.held_out = classes, held_out
         self.plain_novelty = self.novelty if plain_novelty is None else plain_novelty

@@ -38,8 +38,8 @@ def test_a_varied_class_is_seldom_called_unknown_and_strangers_still_are(shots):
         rates.append(flagged.view(5, 100).float().mean(1))
         strangers = classifier.predict(np.random.default_rng(seed).normal(0, 3, (50, 48)))
         # A class of one reaches as far as the other classes lie, and so do some of these.
-        found.append(strangers.unknown(0.05)[np.array(shots)[strangers.labels] > 1].float().mean())
-    assert torch.stack(rates).mean(0).max() < 0.1 and np.mean(found) > 0.9
+        found.append(strangers.unknown(0.05)[np.array(shots)[strangers.labels] > 1])
+    assert torch.stack(rates).mean(0).max() < 0.1 and torch.cat(found).float().mean() > 0.9
 
 
 def test_files_and_mixtures_flag_the_same_images_and_an_older_file_pools_its_classes(tmp_path):
@@ -71,7 +71,7 @@ def test_an_export_makes_the_same_allowance_for_a_class_of_one(tmp_path):
     session = runtime.InferenceSession(tmp_path / "file.onnx")
     threshold = json.loads(session.get_modelmeta().custom_metadata_map["unknown_thresholds"])["0.05"]
     novelty, prediction = session.run(None, {"images": images.numpy()})[1], classifier.predict(images)
-    np.testing.assert_allclose(novelty, prediction.novelty, atol=1e-5)
+    np.testing.assert_allclose(novelty, prediction.plain_novelty, atol=1e-5)
     assert (novelty > threshold).tolist() == prediction.unknown().tolist()
 
 
