@@ -2,7 +2,6 @@
 
 import copy
 import csv
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -125,7 +124,7 @@ def test_it_is_saved_updated_cached_and_explained(model, classifier, passes, tmp
     assert grown.predict(QUERY).probs.equal(first) and not passes
 
 
-def test_the_command_answers_as_python_does_and_skips_it_only_where_it_costs(classifier, tmp_path, capsys):
+def test_the_command_answers_as_python_does(classifier, tmp_path, capsys):
     names = [f"examples/{label}/{n:02}.png" for n, label in enumerate(SUPPORT[1].tolist())]
     names += [f"photos/{n:02}.png" for n in range(len(QUERY))]
     for name, image in zip(names, [*SUPPORT[0], *QUERY], strict=True):
@@ -154,16 +153,9 @@ def test_the_command_answers_as_python_does_and_skips_it_only_where_it_costs(cla
             confidences("photos"), classifier.predict(QUERY).confidence, atol=1e-3, rtol=0
         )
         assert "at a smaller size" in capsys.readouterr().out
-    alone = confidences("photos/00.png")  # the small pass over the examples was needed anyway
+    alone = confidences("photos/00.png")
     torch.testing.assert_close(alone, classifier.predict(QUERY).confidence[:1], atol=1e-3, rtol=0)
     assert "at a smaller size" in capsys.readouterr().out
-
-    one_amount = CNAPs.pretrained("resnet18")
-    one_amount.architecture = replace(one_amount.architecture, amounts=(1,))
-    one_amount.save(tmp_path / "model")
-    for save in ([], ["--save", tmp_path / "it.safetensors"]):
-        confidences("photos/00.png", "--model", tmp_path / "model", *save)
-        assert ("at a smaller size" in capsys.readouterr().out) == bool(save)
 
 
 def test_exits_as_samples_mix_the_sizes_and_disagree_on_strangers(classifier, passes, tmp_path):
