@@ -32,8 +32,8 @@ _UNSAFE = re.compile(
     re.IGNORECASE,
 )
 _NAME_BYTES = 200
-_GONE = "whose copies have gone from their places, and are made again only in a new folder"
-_FIXED = "in another class, whose copies were edited, are yours, or are inputs of this command"
+_GONE = "whose copy has gone from its place, and is made again only in a new folder"
+_FIXED = "in another class, whose copy was edited, is yours, or is an input of this command"
 _LINKS = {"symlink": Path.symlink_to, "hardlink": Path.hardlink_to}
 
 

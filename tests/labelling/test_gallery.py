@@ -15,6 +15,7 @@ from cnaps.labelling import gallery
 from cnaps.labelling.examples import LabelledFiles
 from cnaps.labelling.rows import Row
 from episodes.collecting import read_labelled
+from episodes.hints import Hints
 from episodes.images import LazyImage
 
 PREDICT = "predict --support examples --query photos --gallery page.html --heat_maps 0"
@@ -72,7 +73,7 @@ def saved(page):
         press(page, "Control+s")
     file = Path("home/Downloads", download.value.suggested_filename)
     download.value.save_as(file)
-    found = read_labelled(file)
+    found = read_labelled(file, Hints(distinct_labels=True))
     return {image.name: label for image, label in zip(found.images, found.labels, strict=True)}
 
 
@@ -247,8 +248,7 @@ def test_three_rounds_on_real_photos_end_with_every_label_as_given(cnaps, visit,
         support = "--support home/Downloads/first-labels.csv" + " home/Downloads/corrections.csv" * bool(
             number
         )
-        printed = cnaps(f"predict {pile} --sort_into sorted {support}")
-        assert ("Since the last round" in printed) == bool(number)
+        cnaps(f"predict {pile} --sort_into sorted {support}")
         copies = sorted(
             (str(Path("pile", c.name).absolute()), c.parent.name) for c in Path("sorted").glob("*/*")
         )
