@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from cnaps.adaptation import assembly
 from cnaps.adaptation.conditioning import Conditioning, without_copies
 from cnaps.adaptation.copies import Groups, group_names
-from cnaps.adaptation.fallback import Fallback
 from cnaps.adaptation.names import Names, describe, embed_names
 from cnaps.adaptation.support import one_hot
 from cnaps.backbones import opening
@@ -38,7 +37,7 @@ from cnaps.features.pixels import Pixels
 from cnaps.generators.base import FilmGenerator, as_generator
 from cnaps.heads.base import Context, Head
 from cnaps.interop.hub import HubMixin
-from cnaps.storage import container, models, original
+from cnaps.storage import container, migrations, models, original
 from cnaps.storage.container import Header, Tensors, under
 from cnaps.task import Task
 from cnaps.uncertainty.calibration import Calibration
@@ -56,17 +55,20 @@ IMAGE_SIZES = range(16, 1025)
 class CNAPs(nn.Module, HubMixin):
     """Conditional neural adaptive processes, untrained, on a frozen pretrained backbone.
 
+    The head, the set encoder and the generator are each given by name, as a class, or as an object.
+
     Args:
         backbone: A hub name, a folder, a checkpoint of the original implementation, or a `Backbone`.
         adaptation: "none", "film" or "film-ar".
         head: "evidence", "linear" (generated), "ridge", "mahalanobis", "prototype", "linear-original", or
-            your own `Head`'s name. By default "evidence" on a backbone with a text tower, and else "linear".
+            your own `Head`. By default "evidence" on a backbone with a text tower, and else "linear".
         norm: "batch" or "task".
-        set_encoder: "backbone", "labelled", "original", "constant", or your own `Encoder`'s name.
+        set_encoder: "backbone", "labelled", "original", "constant", or your own `Encoder`.
         generator: The network behind "film": "compact", "shared", "original", "none", or your own
-            `FilmGenerator`'s name.
+            `FilmGenerator`.
         taps: Let the head of an adapted model also read the backbone's middle stages.
-        amounts: Shares of the generator's FiLM, among which each support set chooses.
+        amounts: Shares of the generator's FiLM, among which each support set chooses. Training
+            adds a last 0, which declines the FiLM where it does harm.
         arguments: The parts' own arguments by role, such as {"set_encoder": {"hidden": 32}}.
         image_size: The side that images are resized to. By default it suits the backbone.
         noise: The Monte Carlo method that sampling uses unless it is given another.
@@ -75,7 +77,6 @@ class CNAPs(nn.Module, HubMixin):
     Attributes:
         precision: "float32", "bfloat16", or "auto" for bfloat16 on CUDA only. Heads stay in float32.
         cache: Keeps features between calls, if one is assigned.
-        fallback: After training, the starting weights, for support sets of other domains. None drops them.
 
     Raises:
         ValueError: If a part is unknown, or doesn't suit the backbone.
@@ -100,11 +101,11 @@ class CNAPs(nn.Module, HubMixin):
         self,
         backbone: BackboneSource = DEFAULT_BACKBONE,
         adaptation: str = "film",
-        head: str | None = None,
+        head: str | type[Head] | Head | None = None,
         norm: str = "batch",
         *,
-        set_encoder: str = "backbone",
-        generator: str = "compact",
+        set_encoder: str | type[Encoder] | nn.Module = "backbone",
+        generator: str | type[FilmGenerator] | nn.Module = "compact",
         taps: bool = True,
         amounts: Sequence[float] = (1.0,),
         arguments: Mapping[str, Mapping[str, Any]] | None = None,
@@ -114,9 +115,10 @@ class CNAPs(nn.Module, HubMixin):
     ) -> None:
         super().__init__()
         choices: dict = {"adaptation": adaptation, "norm": norm, "arguments": dict(arguments or {})}
-        choices |= {"head": head, "set_encoder": set_encoder, "generator": generator}
+        given = {"head": head, "set_encoder": set_encoder, "generator": generator}
+        choices |= {role: assembly.name_of(role, part) for role, part in given.items()}
         architecture = Architecture(backbone="", taps=taps, amounts=tuple(amounts), **choices)
-        assembly.check_names(architecture)
+        assembly.check_given(architecture, given)
         check_limits({"seed": seed})
         if not isinstance(noise, Noise | None):
             raise ValueError(f"noise takes a method such as cnaps.uncertainty.Dropout(), not {noise!r}")
@@ -133,10 +135,9 @@ class CNAPs(nn.Module, HubMixin):
         self._on_episodes = False
         self._fast: FastVersions | None = None
 
-        parts = assembly.assemble(self.architecture, self.backbone, seed)
+        parts = assembly.assemble(self.architecture, self.backbone, seed, given)
         self.feature_adaptation_network, self.set_encoder, self.taps, self.head, self.blend_weights = parts
         self.swag: WeightPosterior | None = None
-        self.fallback: Fallback | None = None
         self.noise = noise or (Posterior() if has_posterior(self) else Dropout())
         self.to(next(self.backbone.parameters()))
 
@@ -166,13 +167,10 @@ class CNAPs(nn.Module, HubMixin):
             self.preprocessing, value_range=value_range_of(support) or self.preprocessing.value_range
         )
 
-        def one_pass(model: CNAPs) -> Task:
-            return model._one_pass(pixels, labels, named_groups, names, preprocessing)  # noqa: SLF001
-
         # Tensors from inference mode can't take part in gradient steps.
         inference, gradients = torch.is_inference_mode_enabled() and not steps, torch.is_grad_enabled()
         with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
-            task = self.fallback.choose(self, pixels.images, one_pass) if self.fallback else one_pass(self)
+            task = self._one_pass(pixels, labels, named_groups, names, preprocessing)
             task = task.after_steps(steps, seed) if steps else task
         return task if pile is None else task.with_pile(pile, seed)
 
@@ -216,21 +214,29 @@ class CNAPs(nn.Module, HubMixin):
         return Classifier(task, condition=snapshot_of(self).condition)
 
     def forward(
-        self, support: Images, support_labels: Labels, query: Images, samples: int = 1, seed: int = 0
+        self,
+        support: Images,
+        support_labels: Labels,
+        query: Images,
+        samples: int = 1,
+        seed: int | None = None,
     ) -> Tensor:
         """Adapt to a support set and answer queries, differentiably.
 
         Args:
             support: N images, with N `support_labels`.
             query: Q images.
-            samples: Above 1, the model's noise is on, and `seed` picks it.
+            samples: Above 1, the model's noise is on.
+            seed: Picks that noise. By default each call draws anew from torch's generator.
 
         Returns:
             Logits [samples, Q, way], with the classes in sorted order.
         """
         check_limits({"samples": samples, "seed": seed})
         task = self.condition(support, support_labels)
-        return task.logits(query)[None] if samples == 1 else task.sample(query, samples, seed)
+        if samples == 1:
+            return task.logits(query)[None]
+        return task.sample(query, samples, int(torch.randint(2**62, ())) if seed is None else seed)
 
     @torch.no_grad()
     def embed(self, images: Images) -> Tensor:
@@ -361,6 +367,18 @@ class CNAPs(nn.Module, HubMixin):
         self.preprocessing = replace(self.preprocessing, draft=bool(on))
 
     @property
+    def fallback(self) -> bool | None:
+        """True if a support set may decline FiLM, as 0 is among the `amounts`. None takes that 0 away."""
+        return (0 in self.architecture.amounts and any(self.architecture.amounts)) or None
+
+    @fallback.setter
+    def fallback(self, on: bool | None) -> None:
+        if on and self.set_encoder is None:
+            raise ValueError("this model doesn't adapt its backbone, so it has no FiLM to decline")
+        always = replace(self.architecture, amounts=tuple(filter(None, self.architecture.amounts)) or (1.0,))
+        self.architecture = self.architecture.with_fallback(True) if on else always
+
+    @property
     def is_frozen(self) -> bool:
         """Whether an image's features are the same in every task."""
         return self.set_encoder is None and not self.blend_weights and not self.head.tunes_backbone
@@ -406,11 +424,11 @@ class CNAPs(nn.Module, HubMixin):
         context = Context(z, 1.0, texts, self.image_size, examples.groups)
         parts = (generator, self.taps, self.blend_weights, head, self.calibration, cache)
         conditioning = Conditioning(examples, pixels, origins, context, *parts)
-        (embedder, fitted), most_film = conditioning.best(self.architecture.amounts)
+        (embedder, fitted), most_film = conditioning.chosen(self.architecture)
         return Task(
             embedder,
             fitted.layer(),
-            part_name(type(head)),
+            part_name(type(fitted.general_head)),
             fitted.temperature(),
             classes,
             preprocessing,
@@ -470,7 +488,7 @@ class CNAPs(nn.Module, HubMixin):
         # A head that was swapped in has only the taps that the model was built with.
         lacks_taps = self.taps is None and not self.head.reads_views and self.set_encoder is not None
         taps = self.architecture.taps and not (lacks_taps and self.backbone.tap_stages)
-        return assembly.described(replace(self.architecture, taps=taps), modules)
+        return assembly.described(replace(self.architecture.with_fallback(False), taps=taps), modules)
 
     def _facts(self) -> dict[str, Any]:
         parts = {role.capitalize(): [self._described()[role]] for role in ("adaptation", "head")}
@@ -483,12 +501,12 @@ class CNAPs(nn.Module, HubMixin):
             "noise": self.noise.to_dict(),
             "calibration": asdict(self.calibration),
             "swag": self.swag and self.swag.names,
-        }
+        } | ({"fallback": True} if self.architecture.has_fallback else {})
 
     def _take_settings(self, settings: Header, tensors: Tensors) -> None:
         """The inverse of `_settings`. It also makes room for the optional parts that `tensors` hold."""
         self.swag = WeightPosterior.stored(settings, tensors, next(self.backbone.parameters()))
-        self.fallback = Fallback.stored(self, tensors)
+        self.architecture = self.architecture.with_fallback(settings.get("fallback", False))
         self.preprocessing = replace(Preprocessing(**settings["preprocessing"]), draft=self.fast)
         self.noise, self.calibration = (
             Noise.from_dict(settings["noise"]),
@@ -507,6 +525,8 @@ class CNAPs(nn.Module, HubMixin):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         # torch hands over a copy of the dict. One without the settings leaves them as they are.
         if (text := state_dict.pop(prefix + models.SETTINGS, None)) is not None:
+            settings = json.loads(bytes(text.byte().tolist()))
+            migrations.drop_fallback_weights(settings, state_dict, prefix)
             own = {name.removeprefix(prefix): value for name, value in state_dict.items()}
-            self._take_settings(json.loads(bytes(text.byte().tolist())), own)
+            self._take_settings(settings, own)
         super()._load_from_state_dict(state_dict, prefix, *rest)

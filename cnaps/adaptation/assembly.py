@@ -1,5 +1,6 @@
 """From an `Architecture` to a model's parts, and from the parts back to the description in its file."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -33,28 +34,52 @@ def resolved(architecture: Architecture, backbone: Backbone) -> Architecture:
     return replace(architecture, head=architecture.head or ("evidence" if backbone.has_text else "linear"))
 
 
-def check_names(architecture: Architecture) -> None:
-    """Refuse an unknown part before a backbone is downloaded for it."""
-    for role, base in _BASES.items():
-        if name := getattr(architecture, role):
-            find_part(base, name)
+def name_of(role: str, given: Any) -> Any:
+    """What an `Architecture` calls a part that was given by name, as a class or as an object."""
+    if isinstance(given, str) or (role, given) == ("head", None):
+        return given
+    base = _BASES[role]
+    # A plain module can serve as a generator or a set encoder, but the model can't build one.
+    is_built = isinstance(given, Head if role == "head" else nn.Module)
+    if not (is_built or (isinstance(given, type) and issubclass(given, base))):
+        raise ValueError(
+            f"{role} takes a name, a subclass of cnaps.{base.__name__} or an object of one, not {given!r}"
+        )
+    return part_name(type(given) if is_built else given)
 
 
-def assemble(architecture: Architecture, backbone: Backbone, seed: int) -> Parts:
+def check_given(architecture: Architecture, given: Mapping[str, Any]) -> None:
+    """Refuse a part that is unknown or would go unused, before a backbone is downloaded for it."""
+    for role, part in given.items():
+        if isinstance(part, str):
+            find_part(_BASES[role], part)
+        elif role != "head" and architecture.adaptation == "none":
+            raise ValueError(f"adaptation='none' has no {role}: leave out one of the two")
+        if isinstance(part, nn.Module) and architecture.arguments.get(role):
+            raise ValueError(f"the {role} is built already, so it takes no arguments: give its class")
+
+
+def assemble(architecture: Architecture, backbone: Backbone, seed: int, given: Mapping[str, Any]) -> Parts:
+    """`given` holds each role's name, class or object. An object is used as it is."""
     adapts, arguments = architecture.adaptation != "none", architecture.arguments
-    head_name = architecture.head or ""
-    reads_views = find_part(Head, head_name).reads_views
+    encoder, taps, head = given["set_encoder"] if adapts else None, None, given["head"] or architecture.head
+    head = find_part(Head, head) if isinstance(head, str) else head
+    width = _plain_width(head, backbone)
+    has_taps = adapts and architecture.taps and backbone.tap_stages and not head.reads_views
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        generator, encoder, taps = _generator(architecture, backbone), None, None
-        if adapts:
+        generator = _generator(architecture, backbone, given["generator"])
+        if isinstance(encoder, str | type):
             context = {"backbone": backbone, "norm": architecture.norm}
-            encoder = build_part(Encoder, architecture.set_encoder, arguments.get("set_encoder"), **context)
-        if adapts and architecture.taps and backbone.tap_stages and not reads_views:
+            encoder = build_part(Encoder, encoder, arguments.get("set_encoder"), **context)
+        # A head that was built for the backbone's own features reads those alone.
+        if has_taps and (isinstance(head, type) or head.width != width):
             taps = TapNetwork(backbone)
-        width = sum(view.width for view in views_of(backbone)) if reads_views else backbone.width
-        width += taps.width if taps else 0
-        head = build_part(Head, head_name, arguments.get("head"), width=width, backbone=backbone)
+        read = width + (taps.width if taps else 0)
+        if isinstance(head, type):
+            head = build_part(Head, head, arguments.get("head"), width=read, backbone=backbone)
+        elif head.width != read:
+            raise ValueError(f"this head reads {head.width} features, and the backbone gives {width}")
     norms = batch_norm_names(backbone) if architecture.norm == "task" else []
     if architecture.norm == "task" and not norms:
         raise ValueError("norm='task' replaces batch norms, and this backbone has none")
@@ -93,7 +118,12 @@ def differences(saved: dict[str, Any], own: dict[str, Any]) -> list[str]:
     ]
 
 
-def _generator(architecture: Architecture, backbone: Backbone) -> nn.Module:
+def _plain_width(head: Any, backbone: Backbone) -> int:
+    """The width of a head's features, without taps."""
+    return sum(view.width for view in views_of(backbone)) if head.reads_views else backbone.width
+
+
+def _generator(architecture: Architecture, backbone: Backbone, given: Any) -> nn.Module:
     name = architecture.generator
     if architecture.adaptation == "none" or (architecture.adaptation, name) == ("film", "none"):
         return NullFeatureAdaptationNetwork()
@@ -105,8 +135,11 @@ def _generator(architecture: Architecture, backbone: Backbone) -> nn.Module:
     if architecture.adaptation == "film-ar":
         if not backbone.map_widths:
             raise ValueError(STAGES_NEEDED)
-        if name not in ("compact", "original", "original-ar"):
+        if given in ("compact", "original"):
+            given = "original-ar"
+        elif name != "original-ar":
             raise ValueError(f"adaptation='film-ar' has its own generator: use adaptation='film' with {name}")
-        name = "original-ar"
+    if isinstance(given, nn.Module):
+        return given
     context = {"backbone": backbone, "layout": layout, "input_widths": backbone.map_widths[:-1]}
-    return build_part(FilmGenerator, name, architecture.arguments.get("generator"), **context)
+    return build_part(FilmGenerator, given, architecture.arguments.get("generator"), **context)

@@ -1,27 +1,37 @@
 """The flow from a support set to a task's adapted backbone and head."""
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from cnaps.adaptation.copies import Contents, distinct_examples
 from cnaps.adaptation.early_exit import exit_side
 from cnaps.adaptation.support import FittedSupport, Origins
 from cnaps.backbones.base import Backbone, Film, StageInputs
+from cnaps.config.settings import Architecture
 from cnaps.encoders import SupportSet
 from cnaps.features.cache import FeatureCache
 from cnaps.features.embedder import Embedder
 from cnaps.features.pixels import Pixels
+from cnaps.features.views import views_of
 from cnaps.generators import FilmGenerator
 from cnaps.generators.taps import TapNetwork
 from cnaps.heads import Head
 from cnaps.heads.base import Context
+from cnaps.heads.evidence import EvidenceHead
+from cnaps.heads.ridge import RidgeHead
 from cnaps.uncertainty.calibration import Calibration
 
 # On validation domains, FiLM seldom wins at the full size when its merit at the small one is this far behind.
 _HOPELESS = 1.0
+# On its own domain, FiLM leaves images at least as far apart as they were. These bound the fall of the log
+# variance that passes for that: a constant, and the noise of an estimate from two images.
+_SHRINKAGE, _SHRINKAGE_NOISE = 0.15, 0.35
 
 
 def without_copies(
@@ -73,6 +83,15 @@ class Conditioning:
     calibration: Calibration
     cache: FeatureCache | None
 
+    def chosen(self, architecture: Architecture) -> tuple[Candidate, MostFilm | None]:
+        """The best of the trained amounts, or the fallback where there is one and that FiLM does harm."""
+        best, most_film = self.best(architecture.with_fallback(False).amounts)
+        if architecture.has_fallback:
+            frozen = self._untrained().under(0.0)
+            if _does_harm(best.support, frozen.support, self.examples.backbone.width):
+                return frozen, None
+        return best, most_film
+
     def best(self, amounts: Sequence[float]) -> tuple[Candidate, MostFilm | None]:
         """The amount of the generator's FiLM that suits the support set best. A tie goes to the first."""
         if len(amounts) == 1:
@@ -109,12 +128,42 @@ class Conditioning:
         parts = (head, context, self.calibration, self.origins)
         return Candidate(embedder, FittedSupport(features, examples.targets, self.pixels, *parts))
 
+    def _untrained(self) -> "Conditioning":
+        """The trained head, taps and temperature have only seen FiLM, so a fallback takes none of them."""
+        backbone = self.examples.backbone
+        head: Head = RidgeHead(backbone.width)
+        if self.head.reads_views or self.head.reads_names:
+            head = EvidenceHead(sum(view.width for view in views_of(backbone)), backbone)
+        return replace(
+            self,
+            context=self.context._replace(z=None),
+            taps=None,
+            blend_weights=nn.ModuleList(),
+            head=head.to(self.examples.targets).eval(),
+            calibration=Calibration(),
+        )
+
     def _embedder(self, backbone: Backbone) -> Embedder:
         taps = self.taps(self.context.z) if self.taps else ()
         embedder = Embedder(backbone, taps, self.examples.half, self.head.reads_views)
         if self.blend_weights:
             embedder.use_task_norm([blend(len(self.pixels)) for blend in self.blend_weights])
         return embedder
+
+
+@torch.no_grad()
+def _does_harm(adapted: FittedSupport, frozen: FittedSupport, width: int) -> bool:
+    """Whether FiLM is clearly worse on held-out examples, or no better while it draws all images together.
+
+    FiLM of another domain mutes the channels that tell these images apart, which shows even at one shot.
+    """
+    right = [(each.held_out.logits.argmax(1) == each.held_out.columns).float() for each in (adapted, frozen)]
+    gains = right[0] - right[1]
+    if gains.sum() < -2 * gains.abs().sum().sqrt():  # a sign test
+        return True
+    after, before = (F.normalize(each.features[:, :width]).var(0).sum() for each in (adapted, frozen))
+    allowed = _SHRINKAGE + _SHRINKAGE_NOISE / math.sqrt(len(frozen.features) - 1)
+    return bool(gains.sum() <= 0 and after < before * math.exp(-allowed))
 
 
 def _scaled(film: Film, amount: float) -> Film:

@@ -1,5 +1,6 @@
 """The interface between a frozen feature extractor and the rest of the model."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -32,7 +33,7 @@ class Backbone(Part, nn.Module):
     autoregressive FiLM, a cheaper set encoder, and features from the middle stages.
 
     Args:
-        net: The network. It is frozen, and stays in eval mode.
+        net: The network, which is left as it is. `self.net` is a frozen copy that stays in eval mode.
         width: The number of its features.
         preprocessing: What it expects. By default 84 pixels, normalised as for ImageNet.
 
@@ -78,9 +79,11 @@ class Backbone(Part, nn.Module):
     text: Callable[[Sequence[str]], Tensor] | None = None
     """The text tower behind `embed_text`. It is no submodule, so it is never moved, trained or saved."""
 
+    _builds_net = False  # true where nobody else holds the network, which then needs no copy
+
     def __init__(self, net: nn.Module, width: int, preprocessing: Preprocessing | None = None) -> None:
         super().__init__()
-        self.net = net.eval().requires_grad_(False)
+        self.net = (net if self._builds_net else copy.deepcopy(net)).eval().requires_grad_(False)
         self.width = width
         self.preprocessing = preprocessing or Preprocessing()
         self.film_layers = self.find_film_layers()
@@ -142,8 +145,14 @@ class Backbone(Part, nn.Module):
 
     def fold_film(self, stage: int, film: Sequence[Film]) -> None:
         """Fold one stage's FiLM into its norms, in place: γ(w·x̂ + b) + β = (γw)·x̂ + (γb + β)."""
-        for name, (gamma, beta) in zip(self.film_layers[stage], film, strict=True):
-            norm: Any = self.net.get_submodule(name)
+        norms: list[Any] = list(map(self.net.get_submodule, self.film_layers[stage]))
+        given, needed = [torch.as_tensor(gamma).numel() for gamma, _ in film], [len(n.weight) for n in norms]
+        if len(given) != len(needed) or any(a not in (1, b) for a, b in zip(given, needed, strict=True)):
+            raise ValueError(
+                f"stage {stage} has norms of {needed} channels, and its FiLM has {given}: "
+                "give the generator as a class, and the model builds it for this backbone"
+            )
+        for norm, (gamma, beta) in zip(norms, film, strict=True):
             swap_tensor(norm, "bias", gamma * norm.bias + beta)
             swap_tensor(norm, "weight", gamma * norm.weight)
 

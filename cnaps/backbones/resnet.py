@@ -18,7 +18,7 @@ class FilmResNet(Backbone):
     Call it with images [N, 3, H, W] and, if wanted, the output of a `FilmAdaptationNetwork`.
 
     Args:
-        net: The ResNet. Its classifier is never run.
+        net: The ResNet, which is copied. Its classifier is never run.
         preprocessing: What it expects. By default 84 pixels, normalised as for ImageNet.
 
     Examples:
@@ -32,7 +32,8 @@ class FilmResNet(Backbone):
     tap_stages = (1, 2)
 
     def __init__(self, net: nn.Module, preprocessing: Preprocessing | None = None) -> None:
-        super().__init__(net.to(memory_format=torch.channels_last), 0, preprocessing)  # type: ignore[call-overload]
+        super().__init__(net, 0, preprocessing)
+        self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         stem = len(net.get_parameter("bn1.weight"))
         self.map_widths = (stem, *(len(weights[-1]) for weights in self.film_weights()))
         self.width = self.map_widths[-1]

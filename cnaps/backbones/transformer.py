@@ -29,6 +29,8 @@ class StagedTransformer(Backbone):
     net: Any
     tap_stages = (1, 2, 3)
 
+    _builds_net = True
+
     prefix_tokens = 1
     """How many tokens come before the patches: the class token, then any registers."""
 

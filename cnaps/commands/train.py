@@ -99,7 +99,7 @@ def _loaded_model(file: Path, asked: dict[str, Any], folder: RunFolder) -> CNAPs
     if folder.resumes and file in list(map(shipped_path, SHIPPED)):
         model = _with_parts_of(ranks.from_first(folder.read), model)
     arguments = model.architecture.arguments | {"backbone": part_arguments(model.backbone) or {}}
-    own = as_flags(replace(model.architecture, arguments=arguments))
+    own = as_flags(replace(model.architecture.with_fallback(False), arguments=arguments))
     for name, value in asked.items():
         if name != "backbone" and value != own.get(name):  # the backbone was checked by its weights
             has = f", which has {own[name]}" if name in own else ""

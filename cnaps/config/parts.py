@@ -45,15 +45,17 @@ def supplied(part: type) -> list[str]:
     return [name for i, name in enumerate(names) if name in CONTEXT.get(role, ()) or (role, i) == ("head", 0)]
 
 
-def build_part(base: type[Kind], name: str, arguments: Mapping[str, Any] | None, **context: Any) -> Kind:
-    """The named subclass of `base`, from its own arguments and what it asks for of the model's `context`."""
-    part = find_part(base, name)
+def build_part(
+    base: type[Kind], kind: str | type[Kind], arguments: Mapping[str, Any] | None, **context: Any
+) -> Kind:
+    """A subclass of `base`, or the one of that name, from its arguments and what it asks for of `context`."""
+    part = find_part(base, kind) if isinstance(kind, str) else kind
     first = [context.pop("width")] if "width" in context else []
     given = {key: context[key] for key in supplied(part) if key in context} | dict(arguments or {})
     try:
         _signature(part).bind(*first, **given)
     except TypeError as error:
-        raise ValueError(f"can't build the {base.__name__.lower()} {name}: {error}") from None
+        raise ValueError(f"can't build the {base.__name__.lower()} {part_name(part)}: {error}") from None
     return part(*first, **given)
 
 

@@ -47,7 +47,7 @@ class Recipe:
         checkpoint_every: Steps between checkpoints.
         calibration: The temperature fitted on the validation tasks at the end: none, one for all tasks, or
             a function of each task's support set.
-        fallback: Keep the starting weights in the model, for support sets unlike the training tasks.
+        fallback: Add a last amount of 0 to the trained model, so that a support set can decline its FiLM.
         seed: Seeds everything random in the run.
         tensorboard: Also write the log for TensorBoard, in the run folder.
         callbacks: Callbacks, which see the run's steps, validations and checkpoints.
@@ -135,7 +135,7 @@ def transfer_settings(given: Mapping[str, Any]) -> dict[str, Any]:
         "clip": 1.0,
         "new_domains": 0.4,
         "resplits": 4,
-        "fallback": False,  # the learned merits decide, and FiLM is meant for other domains
+        "fallback": False,  # its amount 0 is trained, and the learned merits decide
         "valid_tasks": 60,
         # Only the start and the end compete. In between, the priors can't yet choose FiLM at one shot.
         "validate_every": given.get("steps") or steps,

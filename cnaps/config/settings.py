@@ -1,8 +1,8 @@
 """The settings of a model and its use. The flags come from them, so no torch here."""
 
 import math
-from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Literal, get_args, get_origin
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
 from cnaps.config.limits import check_limits
 from cnaps.config.parts import CONTEXT
@@ -49,7 +49,8 @@ class Architecture:
             parts the classes), variational, original, constant (a control), or your own Encoder class.
         generator: The network behind "film": compact, shared, original, none, or your own FilmGenerator.
         taps: Let the head of an adapted model also read the backbone's middle stages.
-        amounts: Shares of the generator's FiLM, among which each support set chooses.
+        amounts: Shares of the generator's FiLM, among which each support set chooses. A 0 after the others
+            is a fallback: the frozen backbone with an untrained head, which training never takes.
         arguments: The parts' own arguments, by role.
     """
 
@@ -76,6 +77,16 @@ class Architecture:
             raise ValueError(f"amounts takes one or more shares between 0 and 1, not {list(self.amounts)}")
         if unknown := self.arguments.keys() - CONTEXT.keys():
             raise ValueError(f"arguments are given by role ({', '.join(CONTEXT)}), not by {min(unknown)!r}")
+
+    @property
+    def has_fallback(self) -> bool:
+        """Whether the amounts end in a 0 that training never takes."""
+        return self.amounts[-1] == 0 and any(self.amounts)
+
+    def with_fallback(self, on: bool) -> Self:
+        """With or without that 0. Amounts that have a trained 0 need no other."""
+        trained = self.amounts[:-1] if self.has_fallback else self.amounts
+        return replace(self, amounts=(*trained, 0.0) if on and 0 not in trained else trained)
 
 
 @dataclass(frozen=True, kw_only=True)

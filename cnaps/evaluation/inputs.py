@@ -7,7 +7,6 @@ resuming nor more processes change a result.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from cnaps.features.cache import FeatureCache
 from cnaps.features.views import views_of
 from cnaps.model import CNAPs
 from episodes import Dataset, Episodes
-from episodes.images import LazyImage
+from episodes.images import read_image, resize_image
 
 # Images past these are embedded, or decoded, again in each task.
 FEATURE_BYTES = 2 << 30
@@ -101,22 +100,29 @@ class TaskInputs:
         ]
 
     def _read(self, task: PlannedTask, ids: np.ndarray, model: CNAPs | None, is_function: bool) -> Any:
-        size, resize = self._episodes.image_size, self._episodes.resize
+        size, resize, draft = self._episodes.image_size, self._episodes.resize, False
         if size is None and model is not None:
-            size, resize = model.image_size, model.preprocessing.resize
+            size, resize, draft = model.image_size, model.preprocessing.resize, model.preprocessing.draft
             if len(ids) * 3 * size**2 > PIXEL_BYTES:  # the model then reads a chunk at a time
-                return [LazyImage(task.dataset.locate(i), load=partial(_image, task.dataset, i)) for i in ids]
+                return list(map(task.dataset.lazy, ids.tolist()))
         elif size is None and is_function:
             size = self._image_size
         if size is None:
             return [_image(task.dataset, image) for image in ids]
-        keys = {image: f"{task.plan.dataset} {image} {size} {resize}" for image in ids.tolist()}
+        keys = {image: f"{task.plan.dataset} {image} {size} {resize} {draft}" for image in ids.tolist()}
         rows = {image: row for image, key in keys.items() if (row := self._pixels.get(key)) is not None}
         if missing := [image for image in keys if image not in rows]:
-            for image, row in zip(missing, task.dataset.pixels(missing, size, resize), strict=True):
+            for image, row in zip(missing, _pixels(task.dataset, missing, size, resize, draft), strict=True):
                 rows[image] = row
                 self._pixels.put(keys[image], row)
         return torch.stack([rows[image] for image in ids.tolist()])
+
+
+def _pixels(dataset: Dataset, ids: list[int], size: int, resize: str, draft: bool) -> Tensor:
+    """With `draft`, large JPEGs are decoded at a reduced scale, as the fast mode does for its users."""
+    if not draft:
+        return dataset.pixels(ids, size, resize)
+    return torch.stack([resize_image(read_image(dataset.lazy(image), size), size, resize) for image in ids])
 
 
 def _image(dataset: Dataset, image: int) -> Image.Image:

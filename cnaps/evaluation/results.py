@@ -29,6 +29,7 @@ class TaskResult:
         seconds: Time taken to adapt and predict.
         run: Which of a method's several seeds answered, from 0.
         curve: Where each shot has a `dataset` name of its own, the name that they share.
+        declined: Whether the model declined its FiLM. None for one that has no such choice.
     """
 
     dataset: str
@@ -44,6 +45,7 @@ class TaskResult:
     seconds: float = 0.0
     run: int = 0
     curve: str | None = None
+    declined: bool | None = None
 
     def __post_init__(self) -> None:
         task = f"Task {self.index} of {self.dataset!r}"

@@ -25,6 +25,8 @@ def task_figures(task: TaskResult) -> dict[str, float]:
         figures["set_size"] = float(task.sets.sum(axis=1).mean())
     if task.novelty is not None and task.outsider_novelty is not None and len(task.outsider_novelty):
         figures["novelty_auroc"] = metrics.auroc(task.novelty, task.outsider_novelty)
+    if task.declined is not None:
+        figures["declined"] = float(task.declined)
     if task.seconds:
         figures["seconds"] = task.seconds
     return figures

@@ -33,6 +33,7 @@ COLUMNS = (
     Column("set_coverage", "Coverage %", 100, 1),
     Column("set_size", "Set size", 1, 2),
     Column("novelty_auroc", "AUROC", 1, 3),
+    Column("declined", "FiLM declined %", 100, 0),
     Column("seconds", "s/task", 1, 3),
     Column("rank", "Rank", 1, 1),
 )

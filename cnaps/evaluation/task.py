@@ -17,6 +17,7 @@ from cnaps.evaluation.functions import checked_log_probs, seeded
 from cnaps.evaluation.methods import Entrant
 from cnaps.evaluation.results import TaskResult
 from cnaps.features.cache import FeatureCache, digest
+from cnaps.model import CNAPs
 from episodes import Dataset, Episode, Episodes, Plan
 from episodes.classes import Classes
 from episodes.images import LazyImage
@@ -172,6 +173,8 @@ def _ask_model(
     prediction = classifier.predict(episode.query, transductive=transductive, **sampling)
     answers = {"log_probs": prediction.log_probs.numpy(), "seconds": time.perf_counter() - started}
     answers["sets"] = prediction.members(inference.coverage).numpy()
+    if isinstance(model, CNAPs) and model.fallback:
+        answers["declined"] = classifier.task.kept_support("evaluating").context.amount == 0
     if len(outsiders):
         answers["novelty"] = prediction.novelty.numpy()
         answers["outsider_novelty"] = classifier.predict(outsiders, **sampling).novelty.numpy()

@@ -8,14 +8,39 @@ from torch import Tensor
 
 def upgrade(kind: str, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """In place. A file of the present version stays as it is."""
-    if header["format_version"] < 3 and kind in _TO_VERSION_3:
-        _TO_VERSION_3[kind](header, tensors)
+    for (owner, version), step in _STEPS.items():
+        if owner == kind and header["format_version"] < version:
+            step(header, tensors)
+
+
+def drop_fallback_weights(settings: dict[str, Any], tensors: dict[str, Tensor], prefix: str = "") -> None:
+    """In place, for a model's file or state dict. A last amount of 0 does the job of its starting weights."""
+    for name in [name for name in tensors if name.startswith(f"{prefix}fallback.")]:
+        del tensors[name]
+        settings["fallback"] = True
 
 
 def _model(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """Version 2 has a second image size for the commands, which is now the only one."""
     if size := header.pop("photo_size", None):
         header["preprocessing"]["image_size"] = size
+
+
+def _model_amounts(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Before version 4, a last amount of 0 was trained like any other, so it must not stay the last."""
+    drop_fallback_weights(header, tensors)
+    if (amounts := header["parts"].get("amounts")) and amounts[-1] == 0 and any(amounts):
+        amounts.append(max(amounts))  # a tie goes to the first, so naming one again changes no answer
+
+
+def _checkpoint(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Version 2 kept the starting weights, for the model to fall back on."""
+    header.get("states", {}).pop("start", None)
+    for name in [name for name in tensors if name.startswith("states.start.")]:
+        del tensors[name]
+    # A run that was given a last 0 goes on, and has it as its fallback.
+    if (amounts := header["settings"].get("amounts")) and amounts[-1] == 0 and any(amounts):
+        amounts.pop()
 
 
 def _classifier(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -26,4 +51,10 @@ def _classifier(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         tensors["held_out.novelty"] = tensors.pop("held_out_novelty")
 
 
-_TO_VERSION_3 = {"model": _model, "classifier": _classifier}
+# By the kind of file and the version that a step leads to, oldest first.
+_STEPS = {
+    ("model", 3): _model,
+    ("model", 4): _model_amounts,
+    ("classifier", 3): _classifier,
+    ("checkpoint", 3): _checkpoint,
+}

@@ -17,9 +17,11 @@ from tqdm import tqdm
 from cnaps.compute import ranks
 from cnaps.compute.sharing import view_of
 from cnaps.config.limits import check_limits
+from cnaps.config.parts import part_name
 from cnaps.config.recipe import Recipe
 from cnaps.config.settings import CHECKPOINT_FILE, Architecture
 from cnaps.features.cache import FeatureCache
+from cnaps.generators.compact import SharedFilm
 from cnaps.model import CNAPs
 from cnaps.storage import container
 from cnaps.storage.container import Tensors
@@ -34,7 +36,6 @@ from cnaps.training.priors import PriorStage
 from cnaps.training.rates import learning_rates
 from cnaps.training.run import RunFolder, claimed
 from cnaps.training.stages import FilmStage, Stage
-from cnaps.training.start import FirstTasks, Start
 from cnaps.training.stream import Preparation, seeded
 from cnaps.training.unfreezing import batch_statistics, running_statistics, unfrozen
 from cnaps.training.updater import Updater
@@ -42,12 +43,14 @@ from cnaps.training.validation import finite_tasks, validate
 from cnaps.uncertainty.calibration import Calibration
 from cnaps.uncertainty.methods import Dropout, Posterior
 from cnaps.uncertainty.posterior import has_posterior
-from episodes import Episode
+from episodes import Episode, Episodes
 from episodes.files import STOP_SIGNALS, handling
+from episodes.tasks import each_episode
 
 logger = logging.getLogger("cnaps")
 
 _FREE_SETTINGS = ("checkpoint_every", "backbone", "tensorboard", "cache_gb")
+_READY_HEADS = ("linear", "ridge", "evidence", "gp")  # they answer well untrained
 
 
 class Interrupted(KeyboardInterrupt):
@@ -144,22 +147,23 @@ class Trainer:
             self.steps = 0
         for size in recipe.image_sizes:
             view_of(model).image_size = size  # refuses a size that the backbone can't take
-        self._tasks = FirstTasks(episodes)
+        self._episodes = episodes if isinstance(episodes, Episodes) else each_episode(episodes)
         self._stages = self._planned_stages()
         if self.steps and model.swag is not None:  # it describes weights that are about to change
             model.swag = None
             if isinstance(model.noise, Posterior) and not has_posterior(model):
                 model.noise = Dropout()
-        settings = self._choices.settings | asdict(model.architecture) | {"image_size": model.image_size}
+        settings = self._choices.settings | asdict(model.architecture.with_fallback(False))
+        settings["image_size"] = model.image_size
         settings |= {"noise": model.noise.to_dict() if recipe.samples > 1 else None, **(fixed or {})}
         self._settings = {k: v for k, v in settings.items() if k not in _FREE_SETTINGS}
         self._log = Log(run_folder.place, recipe.tensorboard)
         self._best: Tensors = {}
         self._updaters: dict[range, Updater] = {}
-        self._found = Start(model, recipe)
+        self._first_calibration, self._had_fallback = model.calibration, model.architecture.has_fallback
 
     def _planned_stages(self) -> list[Stage]:
-        given, share = (self.model, self._tasks.episodes, self.recipe), self.recipe.prior_share
+        given, share = (self.model, self._episodes, self.recipe), self.recipe.prior_share
         stages = [Stage(*given, range(self.steps))]
         if share:
             has_film = self.recipe.unfreeze or list(self.model.feature_adaptation_network.parameters())
@@ -208,7 +212,8 @@ class Trainer:
                     self._tell("on_start")
                     if not self.step:
                         self._validate()  # the starting weights compete too
-                    self.model.fallback = None  # from here on, the trained parts answer every task
+                    # From here on, the trained parts answer every task.
+                    self.model.architecture = self.model.architecture.with_fallback(False)
                     for stage in self._stages:
                         if self.step < stage.steps.stop and not self.progress.stopped:
                             self._train(stage, workers)
@@ -228,11 +233,10 @@ class Trainer:
         defaults = Choices.of(Recipe()).settings | asdict(Architecture())
         saved.check_settings(self._settings, defaults, folder.out)
         self.progress, self._best = saved.progress, saved.best
-        self._found.weights = saved.states.get("start", {})
         if self.steps:
             self.model.calibration = Calibration()
         self._updaters = {stage.steps: self._new_updater(stage, unfrozen_names) for stage in self._stages}
-        if lacking := saved.states.keys() - {"optimiser", "loss", "start", *self._choices.callbacks}:
+        if lacking := saved.states.keys() - {"optimiser", "loss", *self._choices.callbacks}:
             raise ValueError(f"{folder.out} was started with the callback {min(lacking)}: give it again")
         with container.damage_blamed_on(folder.place / CHECKPOINT_FILE):
             weights = {name: saved.weights[name] for name in self._weights()}
@@ -362,12 +366,19 @@ class Trainer:
         is_start = self.progress.best_step == 0 and all(v.equal(self._best[k]) for k, v in validated.items())
         if is_start and self.steps:
             logger.warning("training brought no gain in validation, so the starting weights are kept")
-            self.model.calibration = self._found.calibration
+            self.model.calibration = self._first_calibration
         self._calibrate(self.model)
-        trained_on = self._tasks.first(0 if is_start else self.step * self.recipe.tasks_per_step)
-        self.model.fallback = self._found.fallback(self.model, trained_on, self._calibrate)
+        suits = self._had_fallback if is_start or not self.step else self._can_fall_back()
+        self.model.architecture = self.model.architecture.with_fallback(self.recipe.fallback and suits)
         self.progress.finished = True
         self._save()
+
+    def _can_fall_back(self) -> bool:
+        """Whether it started as the frozen backbone. Published methods don't, and never decline."""
+        model, generator = self.model, self.model.feature_adaptation_network
+        starts_frozen = isinstance(generator, SharedFilm) or not getattr(generator, "adapts", True)
+        suits = model.set_encoder is not None and part_name(type(model.head)) in _READY_HEADS
+        return starts_frozen and suits and not self.recipe.unfreeze
 
     def _calibrate(self, model: CNAPs) -> None:
         # A run of no steps is there to calibrate, so only there does "none" remove a calibration.
@@ -383,13 +394,11 @@ class Trainer:
 
     def _weights(self) -> Tensors:
         state = trained_state(self.model) | running_statistics(self.model)
-        return {
-            name: value.cpu().clone() for name, value in state.items() if not name.startswith("fallback.")
-        }
+        return {name: value.cpu().clone() for name, value in state.items()}
 
     def _checkpoint(self) -> Checkpoint:
         states = {name: callback.state_dict() for name, callback in self._choices.callbacks.items()}
-        states |= {"loss": self._choices.loss.state_dict(), "start": self._found.weights}
+        states |= {"loss": self._choices.loss.state_dict()}
         if self._updater:
             states["optimiser"] = self._updater.state()
         kept = {owner: state for owner, state in states.items() if state}

@@ -28,7 +28,7 @@ class Stage:
     steps: range
 
     def trains(self, parameter: str) -> bool:
-        return not parameter.startswith("fallback.")
+        return True
 
     def begin(self) -> None:
         """Before the stage's first step, and again when it is resumed."""
@@ -50,7 +50,7 @@ class FilmStage(Stage):
     """Trains FiLM alone. The head stays as it starts, so FiLM can't rely on priors that flatter it."""
 
     def trains(self, parameter: str) -> bool:
-        return super().trains(parameter) and not parameter.startswith(PRIORS)
+        return not parameter.startswith(PRIORS)
 
     def loss(self, task: Any, index: int, loss: Loss) -> tuple[Tensor, Tensor]:
         model = under_amount(self.model, max(self.model.architecture.amounts))

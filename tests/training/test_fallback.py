@@ -1,20 +1,25 @@
-"""A trained model gives way to its starting weights in a domain that it never saw."""
+"""A trained model declines its FiLM where that does harm."""
 
 import pytest
 import torch
 
-from cnaps import CNAPs
+from cnaps import Classifier, CNAPs
+from cnaps.evaluation import evaluate
+from cnaps.evaluation.tables import format_table
 from cnaps.training import Callback, Recipe, train
+from cnaps.uncertainty.calibration import Calibration
 
 RECIPE = Recipe(steps=4, resplits=0, new_domains=0, calibration="none")
 
 
 class Ruin(Callback):
-    """FiLM ends up wiping out most channels, as if it had overfitted."""
+    """FiLM ends up muting every channel, as if it had overfitted."""
 
     def on_end(self, run):
         offset = run.model.feature_adaptation_network.offset.data
-        offset[: len(offset) // 2] = -1 + (torch.arange(len(offset) // 2) % 8 == 0).float()
+        gamma, beta = offset.chunk(2)
+        gamma.fill_(-0.9)
+        beta.fill_(1.0)
 
 
 def stripes(shots, seed=0, grain=1):
@@ -34,42 +39,75 @@ def ruined(tiny_resnet, tasks, tmp_path_factory):
 
 
 @pytest.mark.parametrize("shots", [1, 4])
-def test_a_new_domain_gets_the_starting_models_answers(new_model, ruined, shots):
+def test_a_declined_task_gets_the_frozen_backbones_answers(new_model, ruined, shots):
     task, model, fresh = (*stripes(shots), stripes(2, seed=1)[0]), CNAPs.load(ruined), new_model(seed=5)
+    assert model.architecture.amounts == (1, 0) and model.condition(*task[:2]).support.context.amount == 0
+    model.calibration = Calibration(log_temperature=-2.0)  # it was fitted under FiLM
     fresh.load_state_dict(model.state_dict())
-    expected = new_model()(*task)
+    expected = new_model(adaptation="none", head="ridge")(*task)
     assert torch.equal(model(*task), expected) and torch.equal(fresh(*task), expected)
-    model.fallback = None
-    assert not torch.allclose(model(*task), expected, atol=0.1)
 
 
-def test_the_training_domain_gets_the_trained_parts_even_at_one_shot(ruined, tasks):
-    model, plain, task = CNAPs.load(ruined), CNAPs.load(ruined), tasks("test", shot=1)[0]
-    plain.fallback = None
-    given = task.support, task.support_labels, task.query
-    assert torch.equal(model(*given), plain(*given))
-
-
-def test_trained_parts_that_are_clearly_better_serve_a_new_domain_too(ruined):
+@pytest.mark.parametrize("off", [None, False])
+def test_the_fallback_can_be_taken_away_for_good(ruined, tmp_path, off):
     model = CNAPs.load(ruined)
-    model.feature_adaptation_network.offset.data.fill_(0.01)
-    noise = torch.Generator().manual_seed(0)
-    model.fallback.parts["head"].correction[-1].weight.data.normal_(std=100, generator=noise)
-    # With less grain, a class's gratings would be copies of each other.
-    is_trained = [bool(model.condition(*stripes(shots, grain=4)).film[0][0].beta.any()) for shots in (1, 6)]
-    assert is_trained == [False, True]
+    model.fallback = off
+    model.save(tmp_path / "model")
+    assert CNAPs.load(tmp_path / "model").condition(*stripes(1)).support.context.amount == 1
+    model.fallback = True
+    assert model.condition(*stripes(1)).support.context.amount == 0
+
+
+def test_a_trained_amount_of_zero_is_taken_away_too(new_model):
+    model = new_model(amounts=(0, 1))
+    assert model.fallback and model.condition(*stripes(1)).support.context.amount == 0
+    model.fallback = None
+    assert model.fallback is None and model.condition(*stripes(1)).support.context.amount == 1
+
+
+def test_a_declined_classifier_can_be_saved(ruined, tmp_path):
+    classifier, queries = CNAPs.load(ruined).adapt(*stripes(1)), stripes(2, seed=1)[0]
+    classifier.save(tmp_path / "file")
+    assert torch.equal(
+        Classifier.load(tmp_path / "file").predict(queries).probs, classifier.predict(queries).probs
+    )
+
+
+@pytest.mark.parametrize("shot", [1, 2])
+def test_the_training_domain_keeps_its_film(new_model, tasks, tmp_path, shot):
+    model = train(new_model(), tasks(), tmp_path, RECIPE)
+    own = tasks("test", shot=shot, length=5)
+    assert (
+        model.fallback
+        and [model.condition(t.support, t.support_labels).support.context.amount for t in own] == [1] * 5
+    )
+
+
+def test_an_evaluation_says_how_often_each_model_declined(new_model, ruined, tmp_path):
+    model, always = CNAPs.load(ruined), CNAPs.load(ruined)
+    always.fallback = None
+    methods = {"ruined": model, "always": always, "harmless": new_model(amounts=(1, 0))}
+    summary = evaluate(methods, [(*stripes(1), *stripes(2, seed=1))], tmp_path)
+    rows = [next(iter(each["datasets"].values())) for each in summary["models"].values()]
+    assert [row.get("declined") for row in rows] == [1, None, 0]
+    assert format_table(summary).count("FiLM declined") == 2
+    assert "FiLM declined" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize("steps", [0, 2])
-def test_training_on_keeps_the_first_start(new_model, ruined, tasks, tmp_path, steps):
+def test_training_on_keeps_the_fallback(ruined, tasks, tmp_path, steps):
     model = train(CNAPs.load(ruined), tasks(), tmp_path, Recipe(steps=steps, calibration="none"))
-    task = (*stripes(1), stripes(2, seed=1)[0])
-    assert torch.equal(model(*task), new_model()(*task))
+    assert model.architecture.amounts == (1, 0)
 
 
 @pytest.mark.parametrize(
     ("parts", "settings"),
-    [({}, {"fallback": False}), ({"head": "linear-original"}, {}), ({}, {"unfreeze": 1})],
+    [
+        ({}, {"fallback": False}),
+        ({"head": "linear-original"}, {}),
+        ({"generator": "original"}, {}),
+        ({}, {"unfreeze": 1}),
+    ],
 )
 def test_other_runs_keep_no_fallback(new_model, tasks, tmp_path, parts, settings):
     assert train(new_model(**parts), tasks(), tmp_path, Recipe(steps=1, **settings)).fallback is None
