@@ -160,3 +160,14 @@ def test_a_tables_columns_are_read_by_name(tmp_path):
     twice = table.rename(columns={"f1": "f0"})
     with pytest.raises(ValueError, match=r"several named \['f0'\]"):
         Classifier.from_features(twice, labels).predict(twice.iloc[:, ::-1])
+
+
+@pytest.mark.parametrize("width", [8, 33, 200])
+def test_a_column_in_other_units_hides_neither_classes_nor_strangers(width):
+    (rows, labels), (queries, truth) = (blobs(n, n, width, apart=3 / width**0.5) for n in (10, 50))
+    accuracies, strangers = [], queries + np.r_[np.full(width - 1, 5), 0]
+    for units in (1, np.r_[np.ones(width - 1), 1e4], np.r_[np.ones(width - 1), 1e-4]):
+        classifier = Classifier.from_features(rows * units, labels)
+        accuracies.append((classifier.predict(queries * units).labels == truth).mean())
+        assert classifier.predict(strangers * units).unknown().float().mean() > 0.9
+    assert min(accuracies) > accuracies[0] - 0.05

@@ -11,15 +11,24 @@ from torch import Tensor
 _RATIOS = torch.logspace(-1, 2, 40)
 
 
+RATIO_FLOOR = 2.0
+"""Added to a fitted κ, which few examples leave noisy. Erring high is the cheaper mistake."""
+
+
 def variance_ratio(scores: Tensor, targets: Tensor, sizes: Tensor) -> Tensor:
     """The κ that best explains held-out scores [n, way], whose fits had these class sizes [n, way]."""
-    ratios = _RATIOS.to(scores)
-
-    def error(ratio: Tensor) -> Tensor:
-        shrinkage, shares = _shrinkage(sizes, ratio)
-        return (shares + _own(shrinkage, targets) * (targets - shares) - scores).square().sum()
-
-    return ratios[torch.stack(list(map(error, ratios))).argmin()]
+    # Classes of one size are summed first, so that trying a κ costs the same for any number of classes.
+    ratios, occurs = _RATIOS.to(scores), (whole := sizes.long()).flatten().bincount() > 0
+    levels, places = occurs.nonzero().to(scores), (occurs.cumsum(0) - 1)[whole]
+    empty = scores.new_zeros(len(scores), len(levels))
+    counts, sums = (empty.scatter_add(1, places, each) for each in (torch.ones_like(scores), scores))
+    shrinkage, size = levels / (levels + ratios), _own(sizes, targets)
+    own, total = size / (size + ratios), counts @ shrinkage
+    # The model's scores are s_t δ_tc + rest · s_c, and this is their squared error less a constant.
+    rest = (1 - own) / total
+    squares = own**2 * (1 + 2 * rest) + rest**2 * (counts @ shrinkage**2)
+    products = own * _own(scores, targets) + rest * (sums @ shrinkage)
+    return ratios[(squares - 2 * products).sum(0).argmin()]
 
 
 def offsets(sizes: Tensor, ratio: Tensor) -> Tensor:

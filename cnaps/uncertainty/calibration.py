@@ -7,6 +7,7 @@ different things about themselves: those with held-out answers, one-shot tasks w
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -106,11 +107,17 @@ def best_log_temperature(logits: Sequence[Tensor], columns: Sequence[Tensor], pr
 
     It is found on finer and finer grids. The first holds 0, so the result is never worse than no temperature.
     """
-    best = torch.zeros((), dtype=torch.float64)
+
+    @cache
+    def loss(at: float) -> float:
+        pairs = zip(logits, columns, strict=True)
+        each = (F.cross_entropy(values / math.exp(at), true, reduction="sum") for values, true in pairs)
+        return prior * at**2 + sum(map(float, each))
+
+    best = 0.0
     for step in (2.0, 0.5, 0.125, 0.03, 0.008):
-        grid = best + step * torch.tensor([0, -1, 1, -2, 2, -3, 3, -4, 4])
-        losses = prior * grid.square()
-        for values, true in zip(logits, columns, strict=True):
-            losses += torch.stack([F.cross_entropy(values / t, true, reduction="sum") for t in grid.exp()])
-        best = grid[losses.argmin()]
-    return best
+        # The loss has one valley, so each grid is walked only while it falls.
+        step *= -1 if loss(best - step) < loss(best) else 1
+        for _ in range(4):
+            best += step if loss(best + step) < loss(best) else 0
+    return torch.tensor(best, dtype=torch.float64)
