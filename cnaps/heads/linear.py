@@ -49,7 +49,7 @@ class WhitenedLinearHead(RidgeBasedHead):
         self.correction = _block(width, self._HIDDEN, width + 1)
         for parameter in self.correction[-1].parameters():
             nn.init.zeros_(parameter)
-        # Ridge favours classes with many images; these learn by how much to undo that.
+        # These learn what the ridge's own correction for class sizes leaves over.
         self.gain_by_share = nn.Parameter(torch.zeros(()))
         self.bias_by_share = nn.Parameter(torch.zeros(()))
 

@@ -1,13 +1,15 @@
 """Ridge regression onto the labels."""
 
+import copy
 import math
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cnaps.heads.base import Head, Values
-from cnaps.heads.class_sizes import at_full_size, variance_ratio
+from cnaps.heads.base import Context, Head, Values
+from cnaps.heads.class_sizes import RATIO_FLOOR, at_full_size, offsets, variance_ratio
 from cnaps.heads.groups import can_be_held_out
 from cnaps.heads.pile import has_few_shots, smoothed_ridge
 from cnaps.heads.solver import Ridge
@@ -41,6 +43,7 @@ class RidgeBasedHead(Head):
     """Linear in the unit-length features. A subclass makes its `layer` from the ridge solution."""
 
     listed = False
+    _ratio: Tensor | None = None
 
     def __init__(self, width: int) -> None:
         super().__init__(width)
@@ -50,9 +53,18 @@ class RidgeBasedHead(Head):
         """From the whitened class means [way, d], the unit features' mean [d], and the labels [N, way]."""
         raise NotImplementedError
 
+    def given(self, context: Context, features: Tensor, targets: Tensor) -> Self:
+        """It keeps the support set's κ, since `fit` knows nothing of groups."""
+        if context.groups is None:
+            return self
+        head, group_size = copy.copy(self), len(targets) / len(context.groups.unique())
+        ratio = self._held_out(features.detach(), targets, context.groups)[1]
+        head._ratio = ratio + RATIO_FLOOR * group_size  # noqa: SLF001
+        return head
+
     def fit(self, features: Tensor, targets: Tensor) -> Values:
         ridge, centre = self.ridge.solved(features)
-        return self.layer(ridge.weights(targets - targets.mean(0)).T, centre, targets)
+        return self._fair(ridge.weights(targets - targets.mean(0)), centre, features, targets)
 
     @staticmethod
     def logits(values: Values, features: Tensor) -> Tensor:
@@ -68,7 +80,35 @@ class RidgeBasedHead(Head):
         guesses = self.logits(self.fit(features, targets), pile).argmax(1)
         together, labels = F.normalize(torch.cat([features, pile])) - centre, targets - targets.mean(0)
         weights, agreement = smoothed_ridge(lambda: [together], labels, targets, guesses, ridge.solver.noise)
-        return self.layer(weights.T, centre, targets), agreement
+        return self._fair(weights, centre, features, targets), agreement
+
+    def _fair(self, weights: Tensor, centre: Tensor, features: Tensor, targets: Tensor) -> Values:
+        layer, shift = self.layer(weights.T, centre, targets), self._shift(features, targets)
+        return layer | {"bias": layer["bias"] + self.ridge.scale(targets) * shift}
+
+    @torch.no_grad()
+    def _shift(self, features: Tensor, targets: Tensor) -> Tensor:
+        """What each class's score gains, [way], so that a rare class loses no ground. 0 for equal sizes."""
+        sizes = targets.sum(0)
+        if (sizes == sizes[0]).all():
+            return torch.zeros_like(sizes)
+        ratio = (
+            self._held_out(features, targets, None)[1] + RATIO_FLOOR if self._ratio is None else self._ratio
+        )
+        return targets.mean(0) - offsets(sizes, ratio)
+
+    def _held_out(self, features: Tensor, targets: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Centred scores [N, way], as if no class had lost an example, and the κ that they show."""
+        residuals = self.ridge.solved(features)[0].left_out(targets - targets.mean(0), groups).residuals
+        leaving = (
+            targets if groups is None else torch.zeros_like(targets).index_add(0, groups, targets)[groups]
+        )
+        remaining = targets.sum(0) - leaving
+        scores, held = targets - residuals, can_be_held_out(targets, groups)
+        if not held.any():
+            return scores - remaining / remaining.sum(1, keepdim=True), scores.new_zeros(())
+        ratio = variance_ratio(scores[held].detach(), targets[held], remaining[held])
+        return at_full_size(scores, targets, remaining, targets.sum(0), ratio) - targets.mean(0), ratio
 
 
 class RidgeHead(RidgeBasedHead):
@@ -81,15 +121,6 @@ class RidgeHead(RidgeBasedHead):
         return {"weight": weight, "bias": -weight @ centre}
 
     def held_out_logits(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
-        """In closed form, with s held at its value for all examples, and as if the class had lost none."""
-        residuals = self.ridge.solved(features)[0].left_out(targets - targets.mean(0), groups).residuals
-        leaving = (
-            targets if groups is None else torch.zeros_like(targets).index_add(0, groups, targets)[groups]
-        )
-        remaining = targets.sum(0) - leaving
-        scores, held = targets - residuals, can_be_held_out(targets, groups)
-        if not held.any():
-            return self.ridge.scale(targets) * (scores - remaining / remaining.sum(1, keepdim=True))
-        ratio = variance_ratio(scores[held].detach(), targets[held], remaining[held])
-        scores = at_full_size(scores, targets, remaining, targets.sum(0), ratio)
-        return self.ridge.scale(targets) * (scores - targets.mean(0))
+        """In closed form, with s held at its value for all examples."""
+        scores = self._held_out(features, targets, groups)[0]
+        return self.ridge.scale(targets) * (scores + self._shift(features, targets))

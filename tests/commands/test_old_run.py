@@ -27,7 +27,11 @@ def failing_to_save(after):
 
 
 @pytest.mark.parametrize("folder", [FOLDER, FOLDER.with_name("version_2")], ids=lambda path: path.name)
-def test_an_old_run_resumes_to_the_same_model_even_in_two_parts(command, birds, tmp_path, folder):
+def test_an_old_run_resumes_to_the_same_model_even_in_two_parts(
+    command, birds, tmp_path, folder, monkeypatch
+):
+    # The ridge head of those releases left each class its share of the examples.
+    monkeypatch.setattr("cnaps.heads.ridge.offsets", lambda sizes, _: sizes / sizes.sum())
     run = shutil.copytree(folder / "run", tmp_path / "run")
     flags = ["train", "--plugins", FOLDER / "old_parts.py", "--data", birds, "--out", run, "--resume"]
     command(*flags, "--optimiser", "sgd", fails="started with optimiser = adam, not sgd")

@@ -44,12 +44,12 @@ class TwoStages(Backbone):
 
 def answers(path):
     """The log-probabilities, and from version 2 on the novelty and a classifier's unknowns."""
-    # The gp head's answers for uneven classes were mended in version 3, so its model gets even ones.
-    labels = ["wren", "crow", "jay"] * 2 if path.stem == "gp_model" else LABELS
     if path.stem.endswith("model"):
         model = CNAPs.load(path)
         model.image_size = model.photo_size
-    opened = model.adapt(SUPPORT, labels) if path.stem.endswith("model") else Classifier.load(path)
+    # The heads' answers for uneven classes have been mended since, so the models get even ones.
+    even = ["wren", "crow", "jay"] * 2
+    opened = model.adapt(SUPPORT, even) if path.stem.endswith("model") else Classifier.load(path)
     assert opened.classes == ["crow", "jay", "wren"] and opened.noise == Dropout(rate=0.2)
     prediction = opened.predict(QUERY)
     if path.parent == FOLDER:
