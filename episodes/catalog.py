@@ -83,6 +83,10 @@ class ChainStore(Store):
         store, inner = self._find(key)
         return store.locate(inner)
 
+    def lazy(self, key: int) -> LazyImage:
+        store, inner = self._find(key)
+        return store.lazy(inner)
+
     def files(self) -> Iterable[str]:
         return (file for store in self._stores for file in store.files())
 

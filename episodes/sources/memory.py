@@ -44,6 +44,9 @@ class ItemStore(Store):
     def locate(self, key: int) -> str:
         return f"{self._name}[{key}]"
 
+    def lazy(self, key: int) -> LazyImage:
+        return replace(super().lazy(key), hints=self._hints)  # a classifier takes its range from these
+
     def files(self) -> Iterable[str]:
         return _files_behind(self._items)
 
