@@ -123,9 +123,18 @@ class Classifier(HubMixin):
 
     @property
     def copies(self) -> int:
-        """How many of the examples were exact or near copies of others. 0 in a loaded classifier."""
+        """How many of the examples had the pixels and the label of another. 0 in a loaded classifier."""
         origins = self.task.support and self.task.support.origins
         return origins.copies if origins else 0
+
+    @property
+    def groups(self) -> list[list[int]]:
+        """The positions of the examples in each group that is held out together, declared or found."""
+        support = self.task.support
+        if support is None or support.origins is None or (numbers := support.context.groups) is None:
+            return []
+        shared = (numbers.bincount() > 1).nonzero().cpu()
+        return sorted(support.origins.positions[numbers.cpu() == number].tolist() for number in shared)
 
     @property
     def early_exit(self) -> EarlyExit | None:

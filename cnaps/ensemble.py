@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from cnaps.adaptation.copies import group_names
+from cnaps.adaptation.copies import declared_groups
 from cnaps.classifier import Classifier
 from cnaps.model import CNAPs
 from cnaps.prediction import Prediction
@@ -59,6 +59,10 @@ class EnsembleClassifier:
     def copies(self) -> int:
         return max(member.copies for member in self.members)
 
+    @property
+    def groups(self) -> list[list[int]]:
+        return self.members[0].groups
+
     def predict(self, images: Images, samples: int = 1, seed: int = 0, **options: Any) -> Prediction:
         """The mean of the members' predictions. It takes the options of `Classifier.predict`."""
         images = as_batch(images)
@@ -78,5 +82,5 @@ def _reusable(
     images, labels, groups = labelled_batch(images, labels)
     options = {name: value for name, value in options.items() if value is not None}
     if (groups := options.get("groups", groups)) is not None:
-        options["groups"] = group_names(groups, len(images))
+        options["groups"] = declared_groups(groups, len(images))
     return images, labels, options | ({"pile": as_batch(options["pile"])} if "pile" in options else {})

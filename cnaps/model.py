@@ -4,7 +4,7 @@ import copy
 import json
 import os
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from numbers import Integral
@@ -15,8 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from cnaps.adaptation import assembly
-from cnaps.adaptation.conditioning import Conditioning, without_copies
-from cnaps.adaptation.copies import Groups, group_names
+from cnaps.adaptation.conditioning import Conditioning
+from cnaps.adaptation.copies import (
+    Contents,
+    Declared,
+    Groups,
+    declared_groups,
+    distinct_examples,
+    name_contradictions,
+)
 from cnaps.adaptation.names import Names, describe, embed_names
 from cnaps.adaptation.support import one_hot
 from cnaps.backbones import opening
@@ -162,7 +169,7 @@ class CNAPs(nn.Module, HubMixin):
         check_limits({"steps": steps, "seed": seed})
         support, labels, own_groups = labelled_batch(support, labels)
         pixels, pile = self.pixels(support, reused=True), None if pile is None else as_batch(pile)
-        named_groups = group_names(own_groups if groups is None else groups, len(pixels))
+        declared = declared_groups(own_groups if groups is None else groups, len(pixels))
         preprocessing = replace(
             self.preprocessing, value_range=value_range_of(support) or self.preprocessing.value_range
         )
@@ -170,7 +177,9 @@ class CNAPs(nn.Module, HubMixin):
         # Tensors from inference mode can't take part in gradient steps.
         inference, gradients = torch.is_inference_mode_enabled() and not steps, torch.is_grad_enabled()
         with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
-            task = self._one_pass(pixels, labels, named_groups, names, preprocessing)
+            task = self._one_pass(pixels, labels, declared, names, preprocessing)
+            if task.support and task.support.origins:
+                name_contradictions(task.support.origins.contradictions, support, labels)
             task = task.after_steps(steps, seed) if steps else task
         return task if pile is None else task.with_pile(pile, seed)
 
@@ -191,7 +200,7 @@ class CNAPs(nn.Module, HubMixin):
         pile: Images | None = None,
         seed: int = 0,
     ) -> Classifier:
-        """Make a classifier from a few labelled images. Exact and near copies among them count once.
+        """Make a classifier from a few labelled images. Look-alikes are held out together.
 
         Args:
             images: N paths, PIL images or arrays, a tensor [N, 3, H, W], or a source with its own labels.
@@ -401,7 +410,7 @@ class CNAPs(nn.Module, HubMixin):
         self,
         pixels: Pixels,
         labels: Labels,
-        groups: list[Hashable],
+        declared: list[Declared],
         names: Names,
         preprocessing: Preprocessing,
     ) -> Task:
@@ -413,12 +422,15 @@ class CNAPs(nn.Module, HubMixin):
             if not self.head.reads_names:
                 raise ValueError("this model's head makes no use of class names: head='evidence' does")
         encoder, generator, head = self._parts()
-        examples, cache, origins = self._examples(pixels, targets), self._usable_cache(), None
+        origins, groups = None, None
         if not self._on_episodes:
-            is_frozen = 0 in self.architecture.amounts or not generator.adapts
-            examples, pixels, origins = without_copies(
-                examples, pixels, groups, head.reads_views and is_frozen
+            origins, groups = distinct_examples(
+                Contents.of(pixels), targets.argmax(1), declared, head.merges_copies
             )
+            if origins.copies:
+                pixels, targets = pixels.select(origins.positions), targets[origins.positions]
+        examples, cache = self._examples(pixels, targets), self._usable_cache()
+        examples.groups = None if groups is None else groups.to(examples.targets.device)
 
         z = None if encoder is None else encoder.summarise(examples).flatten()
         context = Context(z, 1.0, texts, self.image_size, examples.groups)

@@ -136,7 +136,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             file = model_file(self.model).resolve()
             model = view_of(_opened(file, file.stat().st_mtime_ns, self.device))
         model.cache = model.cache or _CACHE
-        if self.frozen and 0 in model.architecture.amounts:
+        if self.frozen and 0 in model.architecture.with_fallback(False).amounts:
             model.architecture = replace(model.architecture, amounts=(0.0,))
         return model
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cnaps.adaptation.conditioning import MostFilm
-from cnaps.adaptation.copies import Groups, group_names
+from cnaps.adaptation.copies import Groups, declared_groups
 from cnaps.adaptation.given_features import fitted_features
 from cnaps.adaptation.names import embed_names
 from cnaps.adaptation.pile import embed_pile, pile_sample
@@ -92,7 +92,7 @@ class Task:
     ) -> Self:
         """The task of `Classifier.from_features`. It reads features wherever another reads images."""
         rows = Rows(features)
-        classes, support = fitted_features(rows, labels, group_names(groups, len(rows)))
+        classes, support = fitted_features(rows, labels, declared_groups(groups, len(rows)))
         embedder = Embedder(NoBackbone(support.features.shape[1]))
         parts = support.layer(), FeatureHead.name, support.temperature(), classes, rows.preprocessing
         task = cls(
@@ -126,6 +126,11 @@ class Task:
         """For each stage, the (γ, β) of each of its norm layers."""
         return self.embedder.whole_film
 
+    @property
+    def amount(self) -> float | None:
+        """The share of the model's FiLM that it took: 0 if it declined. None in a saved classifier."""
+        return None if self.support is None else self.support.context.amount
+
     def embed(self, images: Images) -> Tensor:
         """Features [Q, d] of Q images, from the adapted backbone. Raises `ValueError` if there are none."""
         pixels = self.pixels(images)
@@ -150,8 +155,9 @@ class Task:
         features = self.embed(images)
         return self.logits(images) if self._overrides("logits") else self.score(features), features
 
-    def sample(self, images: Images, samples: int, seed: int = 0) -> Tensor:
-        """Calibrated logits [samples, Q, way] of as many noisy networks."""
+    def sample(self, images: Images, samples: int, seed: int | None = None) -> Tensor:
+        """Calibrated logits [samples, Q, way] of as many noisy networks: new ones, unless `seed` is given."""
+        seed = int(torch.randint(2**62, ())) if seed is None else seed
         return sampled_logits(self, images, samples, seed)
 
     def refit(self, features: Tensor, labels: Labels, groups: Tensor | None = None, **changes: Any) -> Self:

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageDraw, ImageEnhance
+from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from torch import nn
 
 from cnaps import Classifier, CNAPs, Encoder, Ensemble, FeatureCache
@@ -49,17 +49,19 @@ NEAR_COPIES = {
     "the same": lambda image, n: image.copy(),
     "shifted": lambda image, n: Image.fromarray(np.roll(np.asarray(image), n, n % 2)),
     "cropped": lambda image, n: image.crop((n, 2, 80 + n, 82)),
+    "mirrored": lambda image, n: ImageOps.mirror(image).rotate(n, fillcolor="white"),
     "darker": lambda image, n: ImageEnhance.Brightness(image).enhance(1 - n / 20),
 }
 
 
 @pytest.mark.parametrize("kind", NEAR_COPIES)
-def test_bursts_count_once_and_leave_the_sets_and_unknowns_right(model, kind):
+def test_bursts_are_held_out_together_and_leave_the_sets_and_unknowns_right(model, kind):
     (images, labels), (queries, truth) = glyphs([8] * 4), glyphs([20] * 4, 100)
     bursts = images + [NEAR_COPIES[kind](image, n) for n in (1, 2) for image in images]
     classifier = model.adapt(bursts, labels.repeat(3))
     prediction = classifier.predict(queries)
-    assert 58 <= classifier.copies <= 65
+    assert classifier.copies == (64 if kind == "the same" else 0)
+    assert classifier.held_out.shots.tolist() == [8] * 4
     assert covered(prediction, truth) >= 0.8 and prediction.unknown(0.05).double().mean() < 0.2
 
 
@@ -79,7 +81,7 @@ def test_exact_copies_change_nothing_whether_they_come_at_once_or_in_an_update(m
 def test_distinct_images_of_a_tight_class_stay_and_no_set_is_empty(model, jitter):
     classifier = model.adapt(*glyphs([10] * 3, 0, jitter))
     prediction = classifier.predict(glyphs([20] * 3, 100, jitter)[0])
-    assert classifier.copies <= 1
+    assert not classifier.copies and len(classifier.held_out.positions) == 30
     assert [each[0] for each in prediction.sets(0.9)] == prediction.labels.tolist()
 
 
@@ -189,13 +191,5 @@ def test_the_state_dict_is_the_whole_model(tiny_resnet, tmp_path):
     fresh.load_state_dict(nn.Sequential(trained).state_dict())
     assert trained.calibration.log_temperature and trained.swag is not None
     for samples in (1, 2):
-        given = (*glyphs([3] * 3), glyphs([2] * 3, 100)[0], samples)
+        given = (*glyphs([3] * 3), glyphs([2] * 3, 100)[0], samples, 0)
         torch.testing.assert_close(fresh[0](*given), trained(*given))
-
-
-def test_images_that_differ_in_coarse_grain_are_no_copies(model):
-    rng, labels = np.random.default_rng(0), [0, 1] * 4
-    patterns = np.kron(rng.uniform(60, 190, (2, 6, 6, 1)), np.ones((1, 14, 14, 3)))[labels]
-    noise = rng.normal(size=(8, 84, 84, 1))
-    faint, coarse = ((patterns + level * noise).clip(0, 255).astype(np.uint8) for level in (2, 20))
-    assert (model.adapt(faint, labels).copies, model.adapt(coarse, labels).copies) == (6, 0)

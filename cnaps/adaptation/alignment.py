@@ -1,56 +1,74 @@
-"""How well two thumbnails match once one of them is shifted and zoomed a little.
+"""How well two images match once one of them is shifted, zoomed and turned a little, or mirrored.
 
-A mismatch is log(1 − correlation), so it ignores brightness and contrast.
+A mismatch is log(1 − correlation) of grey thumbnails, so it ignores brightness and contrast.
 """
-
-from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-SIDE = 32
+SIDE = 48
+_COARSE_SIDE = 16
+# The central window of one image is compared with windows of these sizes and offsets in the other.
 _ZOOMS = (0.85, 0.78, 0.7)
 _SHIFTS = (0.0, -0.06, 0.06, -0.12, 0.12, -0.18, 0.18)
-_IMAGES_AT_ONCE, _PAIRS_AT_ONCE = 64, 1024
+_STEPS = 3
+_IMAGES_AT_ONCE, _PAIRS_AT_ONCE = 16, 64
 
 
-class Alignment:
-    """Finds, at half the resolution, the window of each grey thumbnail [n, 32, 32] that best fits each other.
+def thumbnails(images: Tensor) -> Tensor:
+    """Grey [n, 48, 48], from images [n, 3, H, W]."""
+    grey = images.float().mean(1, keepdim=True)
+    return F.interpolate(grey, (SIDE, SIDE), mode="bilinear", antialias=True)[:, 0]
 
-    Attributes:
-        coarse_mismatch: [n, n], symmetric.
-    """
 
-    def __init__(self, grey: Tensor) -> None:
-        halving = _samplers().unflatten(2, (-1, 2)).mean(3)
-        centres = _standardised(halving[0, 0] @ grey @ halving[0, 0].T)
-        best = []
-        for part in grey.split(_IMAGES_AT_ONCE):
-            rows = torch.einsum("zrih,nhw->nzriw", halving, part)
-            windows = _standardised(torch.einsum("nzriw,zcjw->nzrcij", rows, halving)).flatten(1, 3)
-            best.append((windows @ centres.T).max(1))
-        correlations, self._windows = map(torch.cat, zip(*best, strict=True))
-        self._grey, self.coarse_mismatch = grey, _mismatch(correlations.maximum(correlations.T))
+def coarse_mismatch(grey: Tensor) -> tuple[Tensor, Tensor]:
+    """For all pairs [n, n] of thumbnails: the least mismatch of any window of the first, and which it was."""
+    centres = (torch.arange(SIDE) + 0.5) * 2 / SIDE - 1
+    positions = torch.tensor(_ZOOMS)[:, None, None] * centres + torch.tensor(_SHIFTS)[:, None]
+    weights = 1 - (positions.clamp(centres[0], centres[-1])[..., None] - centres).abs() * SIDE / 2
+    resample = weights.clamp(min=0).unflatten(2, (_COARSE_SIDE, -1)).mean(3)
+    targets, best = _standardised(resample[0, 0] @ grey @ resample[0, 0].T), []
+    for part in grey.split(_IMAGES_AT_ONCE):
+        rows = torch.einsum("zrih,nmhw->nmzriw", resample, torch.stack([part, part.flip(2)], 1))
+        windows = _standardised(torch.einsum("nmzriw,zcjw->nmzrcij", rows, resample)).flatten(1, 4)
+        best.append((windows @ targets.T).max(1))
+    correlations, windows = map(torch.cat, zip(*best, strict=True))
+    return _mismatch(correlations), windows
 
-    def fine_mismatch(self, first: Tensor, second: Tensor) -> Tensor:
-        """[P] for pairs of positions, at full resolution, with a small shift, zoom and turn fitted too."""
-        pairs = zip(first.split(_PAIRS_AT_ONCE), second.split(_PAIRS_AT_ONCE), strict=True)
-        return torch.cat([self._tangent_mismatch(*pair) for pair in pairs])
 
-    def _tangent_mismatch(self, first: Tensor, second: Tensor) -> Tensor:
-        samplers = _samplers()
-        zoom, row, column = torch.unravel_index(
-            self._windows[first, second], (len(_ZOOMS), *[len(_SHIFTS)] * 2)
-        )
-        window = samplers[zoom, row] @ self._grey[first] @ samplers[zoom, column].mT
-        target = _standardised(samplers[0, 0] @ self._grey[second] @ samplers[0, 0].T)
-        (down, across), x = torch.gradient(window, dim=(1, 2)), torch.linspace(-1, 1, SIDE)
-        motions = [down, across, across * x + down * x[:, None], across * x[:, None] - down * x]
-        basis = _standardised(torch.stack([window, *motions], 1))
-        products = basis @ target[..., None]
-        fitted = torch.linalg.solve(basis @ basis.mT + 1e-5 * torch.eye(basis.shape[1]), products)
-        return _mismatch((fitted * products).sum((1, 2)).clamp(min=0).sqrt())
+def plain_mismatch(first: Tensor, second: Tensor) -> Tensor:
+    """[n, m] for two sets of thumbnails, with nothing moved."""
+    return _mismatch(_standardised(first) @ _standardised(second).T)
+
+
+def fine_mismatch(grey: Tensor, first: Tensor, second: Tensor, windows: Tensor) -> Tensor:
+    """[P] for pairs of positions, once an affine map is fitted from their windows [P] (Lucas and Kanade)."""
+    parts = zip(*(each.split(_PAIRS_AT_ONCE) for each in (first, second, windows)), strict=True)
+    return torch.cat([_registered(grey[one], grey[other], start) for one, other, start in parts])
+
+
+def _registered(moving: Tensor, fixed: Tensor, windows: Tensor) -> Tensor:
+    mirrored, zoom, row, column = torch.unravel_index(windows, (2, len(_ZOOMS), len(_SHIFTS), len(_SHIFTS)))
+    moving = torch.where(mirrored.bool()[:, None, None], moving.flip(2), moving)
+    maps = torch.tensor(_ZOOMS)[zoom, None, None] * torch.eye(2, 3)
+    maps[:, :, 2] = torch.tensor(_SHIFTS)[torch.stack([column, row], 1)]
+    grid = F.affine_grid(torch.eye(2, 3)[None], [1, 1, SIDE, SIDE], align_corners=False)
+    points = F.pad(grid.view(-1, 2), (0, 1), value=1.0)
+
+    def warped(images: Tensor, maps: Tensor) -> Tensor:
+        at = (points @ maps.mT).view(-1, SIDE, SIDE, 2)
+        return _standardised(F.grid_sample(images[:, None], at, "bilinear", "border", False)[:, 0])
+
+    target = warped(fixed, _ZOOMS[0] * torch.eye(2, 3).expand_as(maps))
+    for _ in range(_STEPS):
+        window = warped(moving, maps)
+        mean = (window + target).view(-1, SIDE, SIDE) / 2
+        slopes = torch.stack(torch.gradient(mean, spacing=2 * _ZOOMS[0] / SIDE, dim=(2, 1)), 1).flatten(2)
+        jacobian = (slopes[:, :, None] * points.T).flatten(1, 2)
+        normal = jacobian @ jacobian.mT + 1e-3 * torch.eye(6)
+        maps = maps + torch.linalg.solve(normal, jacobian @ (target - window)[..., None]).view(-1, 2, 3)
+    return _mismatch((warped(moving, maps) * target).sum(1))
 
 
 def _mismatch(correlations: Tensor) -> Tensor:
@@ -61,13 +79,3 @@ def _standardised(windows: Tensor) -> Tensor:
     values = windows.flatten(-2)
     # The floor keeps the rounding noise of a blank image from counting as a pattern.
     return F.normalize(values - values.mean(-1, keepdim=True), dim=-1, eps=1e-3)
-
-
-@cache
-@torch.inference_mode(False)
-def _samplers() -> Tensor:
-    """Matrices [zooms, shifts, 32, 32] that resample one axis of a thumbnail."""
-    centres = torch.linspace(1 / SIDE - 1, 1 - 1 / SIDE, SIDE)
-    positions = torch.tensor(_ZOOMS)[:, None, None] * centres + torch.tensor(_SHIFTS)[:, None]
-    weights = 1 - (positions.clamp(centres[0], centres[-1])[..., None] - centres).abs() * SIDE / 2
-    return weights.clamp(min=0)

@@ -1,7 +1,7 @@
 """The flow from a support set to a task's adapted backbone and head."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cnaps.adaptation.copies import Contents, distinct_examples
+from cnaps.adaptation.copies import Origins
 from cnaps.adaptation.early_exit import exit_side
-from cnaps.adaptation.support import FittedSupport, Origins
+from cnaps.adaptation.support import FittedSupport
 from cnaps.backbones.base import Backbone, Film, StageInputs
 from cnaps.config.settings import Architecture
 from cnaps.encoders import SupportSet
@@ -32,22 +32,6 @@ _HOPELESS = 1.0
 # On its own domain, FiLM leaves images at least as far apart as they were. These bound the fall of the log
 # variance that passes for that: a constant, and the noise of an estimate from two images.
 _SHRINKAGE, _SHRINKAGE_NOISE = 0.15, 0.35
-
-
-def without_copies(
-    examples: SupportSet, pixels: Pixels, group_names: Sequence[Hashable], by_views: bool
-) -> tuple[SupportSet, Pixels, Origins]:
-    """The distinct examples, in their groups. `by_views` says that the frozen views are needed anyway."""
-    views = examples.views if by_views else None
-    kept, groups = distinct_examples(Contents.of(pixels), examples.labels, group_names, views)
-    origins = Origins(kept, len(pixels), len(pixels) - len(kept), [group_names[i] for i in kept.tolist()])
-    if origins.copies:
-        pixels, views = pixels.select(kept), None if views is None else views[kept]
-    groups = None if groups is None else groups.to(examples.targets.device)
-    examples = replace(examples, images=pixels, targets=examples.targets[kept], groups=groups)
-    if views is not None:
-        examples.views = views
-    return examples, pixels, origins
 
 
 class Candidate(NamedTuple):

@@ -1,79 +1,90 @@
-"""Finding the examples that are copies of others, exact or near, such as the frames of a burst.
+"""Which examples count once, and which are held out together.
 
-A copy would answer for its twin in every held-out figure, and make the classifier look far better than it is.
-Two images of one class are near copies if they match after a small shift or zoom, and are much more alike
-than the rest of their class. The second condition spares tight classes, such as printed characters.
+Only identical pixels under one label count once. Examples are held out together if they share a declared
+group, their pixels, or a scene.
 """
 
-import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from os import PathLike
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
-from torch.nn import functional as F
 
-from cnaps.adaptation.alignment import SIDE, Alignment
+from cnaps.adaptation.alignment import thumbnails
+from cnaps.adaptation.look_alikes import find_scenes
 from cnaps.compute.chunks import Chunks
 from cnaps.features.cache import digest
 from cnaps.features.given import Rows
 from cnaps.features.pixels import Pixels
-from cnaps.heads.groups import content_order
-from episodes.classes import is_ordered
+from episodes.classes import Labels, as_labels, is_ordered
+from episodes.errors import log
+from episodes.images import LazyImage
 
 Groups = Tensor | np.ndarray | Iterable[Hashable]
+Declared = frozenset[Hashable]
+"""The groups that an example was declared to be in. It has several if its copies were."""
 
-_OTHER_CLASSES = 256
-# The limits are logarithms, chosen on synthetic bursts of the training and validation domains.
-_FEATURE_WEIGHT = 0.7
-_ALWAYS_A_COPY, _SMALL_CLASS = -4.0, 3
-_MOST_MISMATCH, _MOST_FINE_MISMATCH = -1.6, -3.0
-_MOST_FEATURE_DISTANCE = 0.2
-_GAP, _GAP_BY_SIZE = 1.3, 0.35
+# Two values of a one-hot category differ in two columns, so this allows for two categories.
+_NEARLY_EQUAL = 4
 
 
 class Contents(NamedTuple):
-    """Each example's digest, thumbnail [N, 3, 32, 32] and `_grain` [N]. Given features stand for pixels."""
+    """A key for each example, which only its copies share, and the thumbnails [N, 48, 48] of images."""
 
-    digests: list[str]
-    thumbnails: Tensor
-    grain: Tensor
+    keys: Sequence[Hashable]
+    thumbnails: Tensor | None
 
     @classmethod
     @torch.no_grad()
     def of(cls, pixels: Pixels) -> "Contents":
         if isinstance(pixels, Rows):
-            return cls(list(map(digest, pixels[:])), pixels[:], torch.zeros(len(pixels)))
-        digests, thumbnails, grain = list[str](), [], []
+            return cls(_row_keys(pixels[:].numpy()), None)
+        keys, small = list[str](), []
         for part in Chunks().slices(len(pixels)):
-            images = pixels[part].cpu().float()
-            digests += map(digest, images)
-            thumbnails.append(F.interpolate(images, (SIDE, SIDE), mode="area"))
-            grain.append(_grain(images.mean(1)))
-        return cls(digests, torch.cat(thumbnails), torch.cat(grain))
-
-    def select(self, rows: Sequence[int] | Tensor) -> "Contents":
-        return Contents([self.digests[row] for row in rows], self.thumbnails[rows], self.grain[rows])
+            images = pixels[part].cpu()
+            keys += map(digest, images)
+            small.append(thumbnails(images))
+        return cls(keys, torch.cat(small))
 
 
-def _grain(grey: Tensor) -> Tensor:
-    """The share [N] of each image's variance that is white noise, which a thumbnail averages away."""
-    finest = grey.diff(dim=1).diff(dim=2) / 2
-    return finest.square().mean((1, 2)).nan_to_num() / grey.var((1, 2)).clamp(min=1e-6)
+def _row_keys(features: np.ndarray) -> list[Hashable]:
+    """Equal rows [N, d] are copies only if no other row is nearly equal, as with embeddings.
+
+    Where rows are equal by chance, as with yes and no, others are nearly equal, and queries repeat them too.
+    """
+    distinct, kinds = np.unique(features, axis=0, return_inverse=True)
+    # Sorting has put each row beside those that start with the same values.
+    apart = np.r_[True, (distinct[1:] != distinct[:-1]).sum(1) > _NEARLY_EQUAL, True]
+    stands_alone = apart[1:] & apart[:-1]
+    return [kind if stands_alone[kind] else -1 - row for row, kind in enumerate(kinds.ravel().tolist())]
 
 
-class Distinct(NamedTuple):
-    """The positions [n] of the kept examples, and their group numbers [n] if any group has several."""
+class Origins(NamedTuple):
+    """How the N examples relate to the images that were given.
+
+    Attributes:
+        positions: [N], among those images.
+        given: How many there were.
+        copies: How many were left out as copies.
+        declared: Each example's declared groups.
+        contradictions: The positions of each picture that was given under several labels.
+    """
 
     positions: Tensor
-    groups: Tensor | None
+    given: int
+    copies: int
+    declared: Sequence[Declared]
+    contradictions: Sequence[list[int]] = ()
 
 
-def group_names(groups: Groups | None, count: int) -> list[Hashable]:
-    """A name for each of `count` images, or None for one that belongs to no group."""
+def declared_groups(groups: Groups | None, count: int) -> list[Declared]:
+    """The group of each of `count` images, which may have none."""
     if groups is None:
-        return [None] * count
+        return [frozenset()] * count
     if not is_ordered(groups):
         raise ValueError(f"groups must be a list with a value for each image, not {type(groups).__name__}")
     names: list[Any] = [each.tolist() if hasattr(each, "tolist") else each for each in groups]
@@ -82,92 +93,74 @@ def group_names(groups: Groups | None, count: int) -> list[Hashable]:
     if not all(isinstance(name, Hashable) for name in names):
         raise ValueError("each group must be one value, such as a number or a text")
     # An empty cell of a table is NaN or "", and must not tie its images together.
-    return [None if str(name) in ("", "nan", "<NA>", "NaT") else name for name in names]
+    is_empty = [name is None or str(name) in ("", "nan", "<NA>", "NaT") for name in names]
+    return [
+        name if isinstance(name, frozenset) else frozenset([] if empty else [name])
+        for name, empty in zip(names, is_empty, strict=True)
+    ]
+
+
+def shared_among_copies(keys: Sequence[Hashable], declared: Sequence[Declared]) -> list[Declared]:
+    """What was declared of an image holds for its copies."""
+    by_key = defaultdict[Hashable, Declared](frozenset)
+    for key, names in zip(keys, declared, strict=True):
+        by_key[key] |= names
+    return [by_key[key] for key in keys]
 
 
 def distinct_examples(
-    contents: Contents, columns: Tensor, names: Sequence[Hashable], features: Tensor | None, settled: int = 0
-) -> Distinct:
-    """Keep one of each set of copies within a class.
+    contents: Contents, columns: Tensor, declared: Sequence[Declared], merge: bool
+) -> tuple[Origins, Tensor | None]:
+    """The examples that count, and their group numbers [n], or None if each stands alone.
 
     Args:
         columns: The examples' classes [N].
-        names: Their `group_names`.
-        features: [N, d]. Where they would cost a pass, the thumbnails serve.
-        settled: So many of the first examples are known to be distinct, and are all kept.
+        merge: Keep one of the copies that have the same label.
     """
-    columns, firsts = columns.cpu(), dict[tuple[str, int], int]()
-    pairs = zip(contents.digests, columns.tolist(), strict=True)
-    originals = torch.tensor([firsts.setdefault(pair, position) for position, pair in enumerate(pairs)])
-    features = contents.thumbnails.flatten(1) if features is None else features.detach()
-    unique = originals.unique()
-    shuffled = unique[content_order(contents.thumbnails[unique].flatten(1))]
-    leaders = torch.arange(len(columns))
-    # Features alone can't tell a near copy from a close neighbour.
-    has_images = contents.thumbnails.ndim == 4
-    for column in (columns[unique].bincount() > 1).nonzero().flatten() if has_images else ():
-        members, others = shuffled[columns[shuffled] == column], shuffled[columns[shuffled] != column]
-        near = _near(contents.select(members), features[members], features[others[:_OTHER_CLASSES]])
-        leaders[members] = members[_leaders(near, members < settled)]
-    leaders = leaders[originals]
-    kept = leaders.unique()
-    links = [leaders.tolist(), names, contents.digests]
-    return Distinct(kept, group_numbers(_connected(links)[kept], columns[kept]))
+    keys, columns, declared = contents.keys, columns.cpu(), shared_among_copies(contents.keys, declared)
+    firsts = defaultdict[Hashable, dict[int, int]](dict)
+    for position, (key, column) in enumerate(zip(keys, columns.tolist(), strict=True)):
+        firsts[key].setdefault(column, position)
+    distinct = sorted(position for each in firsts.values() for position in each.values())
+    kept = distinct if merge else list(range(len(keys)))
+
+    ties = [[("copy", key), *(("group", name) for name in declared[i])] for i, key in enumerate(keys)]
+    if contents.thumbnails is not None and not all(declared):
+        scenes, anchored = find_scenes(contents.thumbnails[distinct], columns[distinct]).tolist(), set()
+        for position, scene in zip(distinct, scenes, strict=True):
+            # A scene may join a declared group, and never joins two.
+            if not declared[position] or scene not in anchored:
+                ties[position].append(("scene", scene))
+            anchored |= {scene} if declared[position] else set()
+    contradictions = [list(each.values()) for each in firsts.values() if len(each) > 1]
+    origins = Origins(
+        torch.tensor(kept), len(keys), len(keys) - len(kept), [declared[i] for i in kept], contradictions
+    )
+    return origins, _group_numbers(_connected(ties)[kept], columns[kept])
 
 
-def group_numbers(components: Tensor, columns: Tensor) -> Tensor | None:
-    """Groups numbered from 0, or None if each example stands alone."""
+def name_contradictions(contradictions: Iterable[list[int]], images: Any, labels: Labels) -> None:
+    """Say which of these images are one picture under several labels."""
+    for positions in contradictions:
+        each = [f"{name_of(images, i)} is {as_labels(labels)[i]}" for i in positions]
+        log.warning("One picture has %d labels, so remove the wrong one: %s", len(each), ", ".join(each))
+
+
+def name_of(images: Any, position: int) -> str:
+    is_file = isinstance(images, Sequence) and isinstance(images[position], str | PathLike | LazyImage)
+    return str(images[position]) if is_file else f"image {position}"
+
+
+def _connected(ties: Sequence[Sequence[Hashable]]) -> Tensor:
+    """A number [N] for each example, shared by those that have a tie in common."""
+    sets, firsts = DisjointSet(range(len(ties))), dict[Hashable, int]()
+    for position, own in enumerate(ties):
+        for tie in own:
+            sets.merge(position, firsts.setdefault(tie, position))
+    return torch.tensor([sets[position] for position in range(len(ties))])
+
+
+def _group_numbers(components: Tensor, columns: Tensor) -> Tensor | None:
     # One group for everything would leave nothing to compare an example with, so it is split by class.
     groups = (columns if len(components.unique()) == 1 else components).unique(return_inverse=True)[1]
     return groups if groups.max() + 1 < len(groups) else None
-
-
-def _connected(links: Sequence[Sequence[Hashable]]) -> Tensor:
-    """A number [N] for each example, shared by those that have a value in common in any of the lists."""
-    parents = list(range(len(links[0])))
-
-    def root(example: int) -> int:
-        while parents[example] != example:
-            parents[example] = parents[parents[example]]
-            example = parents[example]
-        return example
-
-    for values in links:
-        firsts: dict[Hashable, int] = {}
-        for example, value in enumerate(values):
-            if value is not None:
-                parents[root(example)] = root(firsts.setdefault(value, example))
-    return torch.tensor(list(map(root, range(len(parents)))))
-
-
-def _near(contents: Contents, features: Tensor, others: Tensor) -> Tensor:
-    """Which pairs [n, n] of one class are near copies, given the features of other classes' examples."""
-    alignment = Alignment(contents.thumbnails.mean(1))
-    mismatch = alignment.coarse_mismatch
-    # Against the nearest other class, so that a shared background doesn't make images look alike.
-    reach = torch.cdist(features, others).amin(1).clamp(min=1e-6).log()
-    distance = (
-        (2 * torch.cdist(features, features).log() - reach - reach[:, None]).clamp(min=-9).cpu().float()
-    )
-    score, apart = mismatch + _FEATURE_WEIGHT * distance, ~torch.eye(len(features), dtype=torch.bool)
-    # Just past the median, since most pairs are of different scenes once a class has two.
-    usual = score[apart].kthvalue(math.ceil(0.55 * apart.sum())).values
-    # A large class has more pairs that are alike by chance, so both limits tighten with its size.
-    stands_out = score < usual - _GAP - _GAP_BY_SIZE * math.log(len(features))
-    is_close = score < _ALWAYS_A_COPY - math.log(max(len(features) / _SMALL_CLASS, 1))
-    # With nothing to stand out from, only a rigid match in the details tells a copy from a neat hand.
-    first, second = (is_close & ~stands_out & apart).nonzero().T
-    unseen = contents.grain[first].minimum(contents.grain[second]).log()
-    is_close[first, second] = alignment.fine_mismatch(first, second).maximum(unseen) < _MOST_FINE_MISMATCH
-    alike = is_close | is_close.T | (stands_out & (mismatch < _MOST_MISMATCH))
-    return (alike & (distance < _MOST_FEATURE_DISTANCE)) | ~apart
-
-
-def _leaders(near: Tensor, settled: Tensor) -> Tensor:
-    """The example [n] that stands for each. It is always a direct match, so a slow pan never becomes one."""
-    leaders = torch.arange(len(near)).masked_fill(~settled, -1)
-    priority = near.sum(1) + len(near) * settled
-    for example in priority.argsort(descending=True, stable=True).tolist():
-        if leaders[example] in (-1, example):
-            leaders[near[example] & (leaders == -1)] = example
-    return leaders

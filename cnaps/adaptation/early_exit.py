@@ -32,8 +32,8 @@ _LEAST_MARGIN, _CAUTION = 1.0, 0.5
 _LEAST_PRECISION = 0.95
 # Only the full network calls an image unknown, so the most novel go on to it.
 _NOVEL_SHARE = 0.05
-# The shares of a full pass that an exit must save for each query, and that it usually does.
-_LEAST_SAVING, _USUAL_SAVING = 0.1, 0.25
+# The share of a full pass that an exit must save for each query.
+_LEAST_SAVING = 0.1
 
 
 @dataclass(frozen=True)
@@ -113,13 +113,6 @@ def exit_side(backbone: Backbone, image_size: int) -> int | None:
     """The side of the small pass's images, or None where there is no such pass."""
     side = round(image_size * backbone.exit_scale)
     return side if backbone.is_fast and not backbone.fixed_size and side >= _SMALLEST_SIDE else None
-
-
-def repays(task: Task, queries: float) -> bool:
-    """Whether so many queries are likely to repay the small pass over the examples, if it is still to do."""
-    if task.support is None or (task.most_film and task.most_film.embedder.side):
-        return True
-    return queries * _USUAL_SAVING >= len(task.support.targets) * task.embedder.frozen.exit_scale**2
 
 
 def margins(logits: Tensor) -> Tensor:

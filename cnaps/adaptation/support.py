@@ -2,15 +2,16 @@
 
 import copy
 import math
-from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
 import torch
+from scipy.optimize import brentq
 from torch import Tensor
 from torch.nn import functional as F
 
+from cnaps.adaptation.copies import Origins
 from cnaps.features.embedder import Embedder
 from cnaps.features.pixels import Pixels
 from cnaps.heads import Head
@@ -20,22 +21,6 @@ from cnaps.heads.layer import HeadLayer
 from cnaps.uncertainty.calibration import Calibration
 from cnaps.uncertainty.held_out import HeldOut, held_out_novelty
 from episodes.classes import Classes, Labels, as_labels
-
-
-class Origins(NamedTuple):
-    """How the N distinct examples relate to the images that were given.
-
-    Attributes:
-        positions: [N], among those images.
-        given: How many there were.
-        copies: How many were left out as copies.
-        group_names: The examples' declared groups.
-    """
-
-    positions: Tensor
-    given: int
-    copies: int
-    group_names: Sequence[Hashable]
 
 
 class Untuned(NamedTuple):
@@ -93,16 +78,23 @@ class FittedSupport:
 
     def layer(self) -> HeadLayer:
         # Laid out as in a file, so that a saved classifier rounds the same way.
-        values = {name: value.contiguous() for name, value in self._fitted[0].items()}
+        values = {name: value.contiguous() for name, value in self._fitted.items()}
         return HeadLayer(self.head.logits, values, self.head.novelty)
 
     def temperature(self) -> float:
-        return self._temperature(self.agreement)
+        """A pile changes labels, and not the mean confidence on that pile: it knows of no mistakes."""
+        if self.pile is None:
+            return self._temperature
+        with torch.no_grad():
+            fits = self.head.fit(self.features, self.targets), self._fitted
+            plain, piled = (
+                self.head.logits(fit, self.pile).cpu().double() / self._temperature for fit in fits
+            )
 
-    @property
-    def agreement(self) -> float | None:
-        """How far neighbours in the pile get the same label, which tells how hard the task is."""
-        return self._fitted[1]
+        def excess(factor: float) -> float:
+            return float((piled / factor).softmax(1).amax(1).mean() - plain.softmax(1).amax(1).mean())
+
+        return self._temperature * (brentq(excess, 1e-2, 1e2) if excess(1e-2) > 0 > excess(1e2) else 1.0)
 
     def merit(self) -> float:
         return self.head.merit(self.features, self.targets, self.context.groups)
@@ -121,18 +113,17 @@ class FittedSupport:
         return HeldOut.of(self._untuned_head, self._untuned_features, self.targets, groups, positions)
 
     @cached_property
-    def _fitted(self) -> tuple[Values, float | None]:
+    def _fitted(self) -> Values:
         if self.pile is None:
-            return self.head.fit(self.features, self.targets), None
-        return self.head.fit_with_pile(self.features, self.targets, self.pile, self._temperature(None))
+            return self.head.fit(self.features, self.targets)
+        return self.head.fit_with_pile(self.features, self.targets, self.pile, self._temperature)
 
-    def _temperature(self, agreement: float | None) -> float:
+    @cached_property
+    def _temperature(self) -> float:
         # Without regressions the held-out answers aren't needed, and training is spared them.
         if not self.calibration.regressions:
             return self._stretch * math.exp(self.calibration.log_temperature)
-        return self._stretch * self.calibration.temperature(
-            self._untuned_features, self._untuned_held_out, agreement
-        )
+        return self._stretch * self.calibration.temperature(self._untuned_features, self._untuned_held_out)
 
     @cached_property
     @torch.no_grad()

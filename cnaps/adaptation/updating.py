@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -10,11 +11,20 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from cnaps.adaptation.copies import Contents, Groups, distinct_examples, group_names
-from cnaps.adaptation.support import Origins, one_hot
+from cnaps.adaptation.copies import (
+    Contents,
+    Groups,
+    declared_groups,
+    distinct_examples,
+    name_contradictions,
+    name_of,
+    shared_among_copies,
+)
+from cnaps.adaptation.support import one_hot
 from cnaps.features.embedder import Embedder
 from episodes.batches import Images
 from episodes.classes import Labels, as_labels
+from episodes.errors import some_of
 
 if TYPE_CHECKING:
     from cnaps.task import Task
@@ -33,43 +43,56 @@ def updated(
     pixels = task.pixels([*support.pixels.images, *new.images])
     every = [*(task.classes[column] for column in support.targets.argmax(1).tolist()), *given]
     columns, contents = one_hot(every, pixels)[1].argmax(1), Contents.of(pixels)
-    names = [*before.group_names, *group_names(groups, len(new))]
+    declared = shared_among_copies(contents.keys, [*before.declared, *declared_groups(groups, len(new))])
+
+    rows = _not_corrected(contents, columns.tolist(), old)
+    if corrected := {contents.keys[i] for i in set(range(old)).difference(rows)}:
+        again = [name_of(images, i) for i, key in enumerate(contents.keys[old:]) if key in corrected]
+        message = f"{len(again)} of these images were examples already: the new label wins ({some_of(again)})"
+        warnings.warn(message, stacklevel=5)
+    small = None if contents.thumbnails is None else contents.thumbnails[rows]
+    origins, numbers = distinct_examples(
+        Contents([contents.keys[row] for row in rows], small),
+        columns[rows],
+        [declared[row] for row in rows],
+        support.general_head.merges_copies,
+    )
+    among_new = ([rows[i] - old for i in each if rows[i] >= old] for each in origins.contradictions)
+    if not task.reads_features:
+        name_contradictions((each for each in among_new if len(each) > 1), images, given)
+    kept = torch.tensor(rows)[origins.positions]
+    every, positions = [every[row] for row in kept.tolist()], before.given + torch.arange(len(new))
+    positions = torch.cat([before.positions, positions])
+    origins = origins._replace(
+        positions=positions[kept],
+        given=before.given + len(new),
+        copies=before.copies + origins.copies,
+        contradictions=(),
+    )
 
     def joined(embedder: Embedder, features: Tensor) -> Tensor:
-        return torch.cat([features, embedder.embed(new, task.chunks, task.cache)]) if len(new) else features
-
-    features = joined(task.embedder, support.features)
-    rows = _not_corrected(contents.digests, columns.tolist(), old)
-    contents = contents.select(rows)
-    settled = sum(row < old for row in rows)
-    distinct = distinct_examples(
-        contents, columns[rows], [names[row] for row in rows], features[rows], settled
-    )
-    kept = torch.tensor(rows)[distinct.positions]
-    every, names = ([values[row] for row in kept.tolist()] for values in (every, names))
-    positions = torch.cat([before.positions, before.given + torch.arange(len(new))])[kept]
-    origins = Origins(positions, before.given + len(new), before.copies + len(rows) - len(kept), names)
+        more = [embedder.embed(new, task.chunks, task.cache)] if len(new) else []
+        return torch.cat([features, *more])[kept]
 
     if condition is None:
-        untuned = support.untuned and support.untuned._replace(features=joined(*support.untuned)[kept])
+        untuned = support.untuned and support.untuned._replace(features=joined(*support.untuned))
         changes = {"pixels": pixels.select(kept), "origins": origins, "untuned": untuned}
-        result = task.refit(features[kept], every, distinct.groups, **changes)
+        result = task.refit(joined(task.embedder, support.features), every, numbers, **changes)
     else:
-        options = task.options | ({"groups": names} if any(name is not None for name in names) else {})
+        options = task.options | ({"groups": origins.declared} if any(origins.declared) else {})
         result = condition(pixels.select(kept).images, every, **options)
-        result.noise, result.chunks = task.noise, task.chunks
-        fitted = result.kept_support("updating")
-        assert fitted.origins is not None
-        again = fitted.origins._replace(positions=positions[fitted.origins.positions], given=origins.given)
-        result.support = replace(fitted, origins=again._replace(copies=origins.copies + again.copies))
+        result.noise, result.chunks, result.preprocessing = task.noise, task.chunks, task.preprocessing
+        result.support = replace(result.kept_support("updating"), origins=origins)
     result.labelling = replace(result.labelling, container=task.labelling.container)
     return result
 
 
-def _not_corrected(digests: list[str], columns: list[int], old: int) -> list[int]:
+def _not_corrected(contents: Contents, columns: list[int], old: int) -> list[int]:
     """All positions but those of the old examples that came again with another label."""
-    latest = dict(zip(digests[old:], columns[old:], strict=True))
-    rows = [i for i, column in enumerate(columns) if i >= old or latest.get(digests[i], column) == column]
-    if corrected := len(columns) - len(rows):
-        warnings.warn(f"{corrected} of these images were examples already: the new label wins", stacklevel=5)
-    return rows
+    keys = contents.keys
+    latest = dict(zip(keys[old:], columns[old:], strict=True))
+    if contents.thumbnails is None:
+        # A row of features that many examples have is a common value, and no one item to correct.
+        counts = Counter(keys[:old])
+        latest = {key: column for key, column in latest.items() if counts[key] == 1}
+    return [i for i, column in enumerate(columns) if i >= old or latest.get(keys[i], column) == column]

@@ -13,18 +13,18 @@ from cnaps.compute import ranks
 from cnaps.config.settings import SHIPPED
 from cnaps.features.disk_cache import DiskCache, cache_folder
 from cnaps.features.embedder import runs_in_half
-from cnaps.labelling.check import Check
+from cnaps.labelling.check import Check, section
 from cnaps.labelling.descriptions import read_descriptions
 from cnaps.labelling.examples import AnyClassifier, members, read_examples
 from cnaps.labelling.gallery import is_gallery
-from cnaps.labelling.piles import DEFAULT_SHOTS, with_pile
+from cnaps.labelling.piles import is_worth_a_pile, with_pile
 from cnaps.labelling.progress import counting_passes
 from cnaps.labelling.queries import Queries, find_queries
 from cnaps.labelling.table import is_table
 from cnaps.model import CNAPs
 from cnaps.storage import container
 from cnaps.storage.models import MODEL_FILE, shipped_path
-from episodes.errors import DataError, counted
+from episodes.errors import DataError, counted, some_of
 from episodes.finding import expand_wildcards
 from episodes.hints import Hints
 from episodes.outputs import Outputs
@@ -70,17 +70,16 @@ class Adapting:
     ) -> AnyClassifier:
         """The task's classifier. The check of its examples is printed, and kept in `check`.
 
-        Without --pile, the `queries` are the pile, if the examples are very few or `always` is set.
+        Without --pile, the `queries` are the pile, if they are worth it or `always` is set.
         """
         if self._task.classifier is not None:
             classifier: AnyClassifier = self._loaded()
         else:
             with find_queries(paths(self._task.pile), self.hints) as pile:
                 classifier = self._adapted(cache)
-                shots = members(classifier)[0].held_out.shots
                 if len(pile):
                     classifier = self._with_pile(classifier, pile, cache, "of --pile")
-                elif queries and (always or shots.sum() < DEFAULT_SHOTS * len(shots)):
+                elif queries and (always or is_worth_a_pile(classifier, len(queries))):
                     classifier = self._with_pile(classifier, queries, cache, "of the queries")
         cache.flush()
         self.check = Check.of(classifier, [example.image for example in self.examples.support])
@@ -104,9 +103,13 @@ class Adapting:
                 list(models.values()), count, names=names, steps=steps, seed=self._seed
             )
         if copies := classifier.copies:
-            say(f"Found {counted(copies, 'copy', 'copies')} among the examples. Each image counts once")
+            say(f"Found {counted(copies, 'copy', 'copies')} with the same pixels. Each image counts once")
         if groups := len({each.group for each in examples.support} - {None}):
             say(f"The label files name {counted(groups, 'group')}, and each is held out as a whole")
+        found = ([examples.support[i] for i in group] for group in classifier.groups)
+        alike = [some_of([str(e.image) for e in group]) for group in found if not all(e.group for e in group)]
+        for line in section("Look-alikes, which all count and are held out together:", alike):
+            say(line)
         if any(each.task.kept_support("tuning").untuned for each in members(classifier)):
             say(f"Took {counted(steps, 'gradient step')} on FiLM. The check below is from before them")
         return classifier

@@ -1,7 +1,6 @@
 """`cnaps predict`."""
 
 import filecmp
-import math
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -112,7 +111,7 @@ def run(
 
         gallery = Gallery("Predictions", examples, adapting.check)
         if sources:
-            labeller = Labeller(classifier, inference, options.unknown_rate, cache, examples, math.inf)
+            labeller = Labeller(classifier, inference, options.unknown_rate, cache, examples)
             labeller.reuse_pile(adapting.pile_contents)
             table = _label(labeller, queries, journal, bool(adapting.pile_contents))
             _summarise(table, out)

@@ -70,7 +70,9 @@ def run(options: Suggest, task: Source, reading: Reading, machine: Machine) -> N
 def _show(gallery: Gallery, picks: Picks, classifier: Classifier | None, cache: FeatureCache) -> None:
     items = picks.items[:MAX_IMAGES]
     if classifier:
-        labeller = Labeller(classifier, Inference(), Predict.unknown_rate, cache, gallery.examples, queries=0)
+        labeller = Labeller(
+            classifier, Inference(), Predict.unknown_rate, cache, gallery.examples, may_exit=False
+        )
         rows = [row for (row,) in labeller.each_batch([item] for item in items)]
     else:
         features = picks.features[: len(items)]

@@ -62,6 +62,9 @@ class Head(Part, nn.Module):
     reads_names = False
     """Whether `given` makes use of class names."""
 
+    merges_copies = False
+    """Whether identical images of a class count once. A published method takes its support set as it is."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.width = width
@@ -134,10 +137,8 @@ class Head(Part, nn.Module):
         """Whether a pile is worth embedding for a support set with these labels [N, way]."""
         return True
 
-    def fit_with_pile(
-        self, features: Tensor, targets: Tensor, pile: Tensor, temperature: float
-    ) -> tuple[Values, float | None]:
-        """`fit` with unlabelled features [P, d], and their neighbours' agreement if the head measures it.
+    def fit_with_pile(self, features: Tensor, targets: Tensor, pile: Tensor, temperature: float) -> Values:
+        """`fit` with unlabelled features [P, d].
 
         By default the pile joins the support set with soft labels, until they settle (Bateni et al. 2022).
         """
@@ -148,7 +149,7 @@ class Head(Part, nn.Module):
             if finished >= _MIN_ROUNDS and previous is not None and torch.equal(labels, previous):
                 break
             values, previous = self.fit(together, torch.cat([targets, probs])), labels
-        return values, None
+        return values
 
 
 def class_means(features: Tensor, targets: Tensor) -> Tensor:

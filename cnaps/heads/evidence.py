@@ -50,6 +50,7 @@ class EvidenceHead(Head):
     name = "evidence"
     reads_views = True
     reads_names = True
+    merges_copies = True
     learning_rates = {"prior": "scalar", "by_size": "scalar", "merit_weights": "scalar", "from_z": "gate"}
 
     def __init__(self, width: int, backbone: Backbone, nuisances: int = 0, small_merit: float = 0.0) -> None:

@@ -86,12 +86,10 @@ class GaussianRidge(Head):
     def fit(self, features: Tensor, targets: Tensor) -> Values:
         return self.ridge.fit(features, targets) | self._posterior.values
 
-    def fit_with_pile(
-        self, features: Tensor, targets: Tensor, pile: Tensor, temperature: float
-    ) -> tuple[Values, float | None]:
-        layer, agreement = self.ridge.fit_with_pile(features, targets, pile, temperature)
+    def fit_with_pile(self, features: Tensor, targets: Tensor, pile: Tensor, temperature: float) -> Values:
+        layer = self.ridge.fit_with_pile(features, targets, pile, temperature)
         plain = {f"plain_{name}": value for name, value in self.ridge.fit(features, targets).items()}
-        return layer | plain | self._posterior.values, agreement
+        return layer | plain | self._posterior.values
 
     def held_out_logits(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
         means = self.ridge.held_out_logits(features, targets, groups)

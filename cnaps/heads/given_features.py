@@ -73,13 +73,9 @@ class _Fitted(FeatureHead):
     def fit(self, features: Tensor, targets: Tensor) -> Values:
         return self._whole(self.inner.fit(self._lifted(features), targets), features, targets)
 
-    def fit_with_pile(
-        self, features: Tensor, targets: Tensor, pile: Tensor, temperature: float
-    ) -> tuple[Values, float | None]:
-        layer, agreement = self.inner.fit_with_pile(
-            self._lifted(features), targets, self._lifted(pile), temperature
-        )
-        return self._whole(layer, features, targets), agreement
+    def fit_with_pile(self, features: Tensor, targets: Tensor, pile: Tensor, temperature: float) -> Values:
+        layer = self.inner.fit_with_pile(self._lifted(features), targets, self._lifted(pile), temperature)
+        return self._whole(layer, features, targets)
 
     def held_out_logits(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
         return self.inner.held_out_logits(self._lifted(features), targets, groups)

@@ -42,6 +42,7 @@ class WhitenedLinearHead(RidgeBasedHead):
     """The default generator. It reads whitened class means, and untrained it equals the ridge head."""
 
     name = "linear"
+    merges_copies = True
     _HIDDEN = 32
 
     def __init__(self, width: int) -> None:

@@ -6,7 +6,6 @@ pile, and the result is still one linear layer.
 """
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,14 +18,9 @@ _STRENGTH = 2.0
 _ENOUGH_SHOTS = 5
 # The strength was chosen on piles of this many images a class. More edges must not add up to more.
 _IMAGES_A_CLASS = 15
+USEFUL_A_CLASS = 10
+"""With fewer images a class in the pile, most neighbours are of other classes, so the strength fades."""
 MOST_IMAGES = 1024
-
-
-class Smoothed(NamedTuple):
-    """Weights [D, way], and how far neighbours in the pile agreed on their label: 0 by chance, 1 always."""
-
-    weights: Tensor
-    agreement: float
 
 
 def has_few_shots(targets: Tensor) -> bool:
@@ -40,8 +34,8 @@ def sample_size(way: int) -> int:
 
 def smoothed_ridge(
     blocks: Callable[[], Iterable[Tensor]], labels: Tensor, targets: Tensor, guesses: Tensor, noise: Tensor
-) -> Smoothed:
-    """Ridge regression under the pile's kernel.
+) -> Tensor:
+    """The weights [D, way] of ridge regression under the pile's kernel.
 
     Args:
         blocks: Gives the features [N + P, D] of the examples and then the pile, as blocks of columns. They
@@ -54,13 +48,12 @@ def smoothed_ridge(
     gram: Tensor = sum(block @ block.T for block in blocks())  # type: ignore[assignment]
     columns = torch.cat([targets.argmax(1), guesses])
     edges, agrees = _nearest(gram.detach()), columns[:, None] == columns
-    in_pile = edges[count:, count:]
-    agreement = (in_pile * agrees[count:, count:]).sum() / in_pile.sum().clamp(min=1)
     # An example is joined only to images that are taken for its class. Otherwise a class that the pile lacks
     # would be pulled into the others.
     is_example = torch.arange(len(gram), device=gram.device) < count
     edges = edges * (agrees | ~(is_example[:, None] | is_example))
     strength = _STRENGTH * (way / count) ** 2 * min(1, _IMAGES_A_CLASS * way / len(guesses))
+    strength *= min(1, len(guesses) / (USEFUL_A_CLASS * way))
     spread = gram.diagonal()[:count].mean().clamp(min=1e-6)
     edges = (edges + edges.T) * (strength / (2 * _NEIGHBOURS * spread))
     identity = torch.eye(len(gram)).to(gram)
@@ -69,8 +62,7 @@ def smoothed_ridge(
     smoothed = gram[:count] @ mixing
     gain = spread / smoothed.diagonal().mean().clamp(min=1e-6)
     dual = gain * mixing @ Solver(gain * smoothed, noise).solve(labels)
-    weights = torch.cat([block.T @ dual for block in blocks()])
-    return Smoothed(weights, (float(agreement) - 1 / way) / (1 - 1 / way))
+    return torch.cat([block.T @ dual for block in blocks()])
 
 
 def _nearest(gram: Tensor) -> Tensor:

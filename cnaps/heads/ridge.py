@@ -73,14 +73,12 @@ class RidgeBasedHead(Head):
     def gains_from_pile(self, targets: Tensor) -> bool:
         return has_few_shots(targets)
 
-    def fit_with_pile(
-        self, features: Tensor, targets: Tensor, pile: Tensor, temperature: float
-    ) -> tuple[Values, float | None]:
+    def fit_with_pile(self, features: Tensor, targets: Tensor, pile: Tensor, temperature: float) -> Values:
         ridge, centre = self.ridge.solved(features)
         guesses = self.logits(self.fit(features, targets), pile).argmax(1)
         together, labels = F.normalize(torch.cat([features, pile])) - centre, targets - targets.mean(0)
-        weights, agreement = smoothed_ridge(lambda: [together], labels, targets, guesses, ridge.solver.noise)
-        return self._fair(weights, centre, features, targets), agreement
+        weights = smoothed_ridge(lambda: [together], labels, targets, guesses, ridge.solver.noise)
+        return self._fair(weights, centre, features, targets)
 
     def _fair(self, weights: Tensor, centre: Tensor, features: Tensor, targets: Tensor) -> Values:
         layer, shift = self.layer(weights.T, centre, targets), self._shift(features, targets)

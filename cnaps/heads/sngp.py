@@ -24,6 +24,7 @@ class RandomFeatureHead(Head):
     """
 
     name = "sngp"
+    merges_copies = True
     frequencies: Tensor
     phases: Tensor
 

@@ -75,15 +75,13 @@ class ViewRidge(Head):
     def fit(self, features: Tensor, targets: Tensor) -> Values:
         return self._layer(self._ridge(features).weights(self._labels(features, targets)), features)
 
-    def fit_with_pile(
-        self, features: Tensor, targets: Tensor, pile: Tensor, temperature: float
-    ) -> tuple[Values, float | None]:
+    def fit_with_pile(self, features: Tensor, targets: Tensor, pile: Tensor, temperature: float) -> Values:
         guesses = Head.logits(self.fit(features, targets), pile).argmax(1)
         together, labels = torch.cat([features, pile]), self._labels(features, targets)
-        weights, agreement = smoothed_ridge(
+        weights = smoothed_ridge(
             lambda: self._blocks(together, len(features)), labels, targets, guesses, self.kernel.noise
         )
-        return self._layer(weights, features), agreement
+        return self._layer(weights, features)
 
     def held_out_logits(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
         """In closed form, with the kernel held at its value for all examples."""

@@ -133,19 +133,18 @@ def read_examples(sources: Sequence[Path], hints: Hints, skip_corrupt: bool = Fa
     found: dict[str, Example] = {}
     spellings: dict[str, str] = {}
     keys_by_content = defaultdict[str, list[str]](list)
-    descriptions, names_by_label = [], dict[str, dict[str, str]]()
+    descriptions = []
     for position, source in enumerate(sources):
         labelled = read_source(source, hints, skip_corrupt=skip_corrupt, to_learn_from=True)
         descriptions.append(labelled.description)
         groups: Sequence[str | None] = labelled.groups or [None] * len(labelled.images)
-        entries, changed, named = {}, [], defaultdict[str, dict[str, str]](dict)
+        entries, changed = {}, []
         for index, (image, given, group) in enumerate(
             zip(labelled.images, labelled.labels, groups, strict=True)
         ):
             label, key, content = spellings.get(as_seen(given), given), identity(image), content_of(image)
             is_listed = source.is_file() and (image.path is not None or source.suffix.lower() == ".csv")
             example = Example(image, label, content, group, position, source, is_listed)
-            named[content or key].setdefault(label, image.name)
             for same in keys_by_content[content or key]:
                 changed += [f"{found[same].image} ({found[same].label} is now {label})"] * (
                     found[same].label != label
@@ -158,7 +157,6 @@ def read_examples(sources: Sequence[Path], hints: Hints, skip_corrupt: bool = Fa
             else:  # two links to one file, in one source, stay two examples
                 entries[f"{key}\0{position} {index}" if key in entries else key] = example
         found |= entries
-        names_by_label |= named  # a later source settles an earlier one's doubt
         for key, example in entries.items():
             keys_by_content[example.content or key].append(key)
         spellings |= {as_seen(example.label): example.label for example in entries.values()}
@@ -169,9 +167,6 @@ def read_examples(sources: Sequence[Path], hints: Hints, skip_corrupt: bool = Fa
     check_spellings([example.label for example in found.values()], hints)
     if hints.group_column and not any(example.group for example in found.values()):
         raise DataError(f"--groups {hints.group_column}: no label file of --support has such a column")
-    for names in (names for names in names_by_label.values() if len(names) > 1):
-        copies = ", ".join(f"{name} is {label}" for label, name in names.items())
-        log.warning("One picture has %d labels, so remove the wrong one: %s", len(names), copies)
     return LabelledFiles(found, descriptions)
 
 

@@ -8,14 +8,12 @@ from cnaps.classifier import Classifier
 from cnaps.ensemble import EnsembleClassifier
 from cnaps.features.cache import FeatureCache
 from cnaps.features.files import FeatureReader, in_batches
-from cnaps.heads.pile import sample_size
+from cnaps.heads.pile import USEFUL_A_CLASS, sample_size
 from cnaps.labelling.examples import AnyClassifier, members
 from cnaps.labelling.progress import with_progress
 from cnaps.labelling.queries import Queries
 
-# Unasked, the queries shape the classifier only below this many examples a class. From there on they gain
-# too little to be worth answers that depend on each other.
-DEFAULT_SHOTS = 3
+_FEW_SHOTS = 3
 
 
 class Piled(NamedTuple):
@@ -23,6 +21,12 @@ class Piled(NamedTuple):
 
     classifier: AnyClassifier
     contents: list[str | None]
+
+
+def is_worth_a_pile(classifier: AnyClassifier, queries: int) -> bool:
+    """Whether the queries gain enough as a pile to be worth answers that depend on each other."""
+    shots = members(classifier)[0].held_out.shots
+    return bool(shots.sum() < _FEW_SHOTS * len(shots)) and queries >= USEFUL_A_CLASS * len(shots)
 
 
 def with_pile(classifier: AnyClassifier, pile: Queries, cache: FeatureCache, seed: int) -> Piled:

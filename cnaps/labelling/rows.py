@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cnaps.adaptation.early_exit import repays
 from cnaps.classifier import Classifier
 from cnaps.config.settings import Inference
 from cnaps.features.cache import FeatureCache
@@ -93,7 +92,7 @@ class QueryReader:
 
 
 class Labeller:
-    """Gives each query its row. The expected number of `queries` says whether an early exit pays.
+    """Gives each query its row. Without `may_exit`, every query gets the full pass.
 
     Attributes:
         stopped_early: How many queries the first classifier's early exit has answered.
@@ -106,12 +105,11 @@ class Labeller:
         unknown_rate: float,
         cache: FeatureCache,
         examples: LabelledFiles,
-        queries: float,
+        may_exit: bool = True,
     ) -> None:
         self._classifier, self._members, self._inference = classifier, members(classifier), inference
         self._readers = [
-            QueryReader(each, cache, inference.samples == 1 and repays(each.task, queries))
-            for each in self._members
+            QueryReader(each, cache, may_exit and inference.samples == 1) for each in self._members
         ]
         self.stopped_early = 0
         self._rate = None if self._members[0].held_out.novelty is None else unknown_rate

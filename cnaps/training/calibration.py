@@ -39,13 +39,12 @@ class Trial(NamedTuple):
     held_out: HeldOut
     logits: Tensor
     columns: Tensor
-    agreement: float | None = None
 
     @classmethod
     def of(cls, support: FittedSupport, logits: Tensor, columns: Tensor, width: int) -> "Trial":
         """It keeps the first `width` features, the backbone's own, since a temperature reads no others."""
-        features, agreement = support.features[:, :width].cpu().clone(), support.agreement
-        return cls(features, support.held_out, logits.cpu().double(), columns.cpu(), agreement)
+        features = support.features[:, :width].cpu().clone()
+        return cls(features, support.held_out, logits.cpu().double(), columns.cpu())
 
 
 @torch.no_grad()
@@ -85,7 +84,7 @@ def fit_calibration(given: Sequence[Trial], varied: Sequence[Trial], backbone_wi
     shared = Calibration(log_temperature, backbone_width=backbone_width)
     by_kind: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = {}
     for trial in varied:
-        name, descriptors = shared.describe(trial.features, trial.held_out, trial.agreement)
+        name, descriptors = shared.describe(trial.features, trial.held_out)
         by_kind.setdefault(name, []).append(
             (descriptors, trial.logits / math.exp(log_temperature), trial.columns)
         )
@@ -129,11 +128,6 @@ def _trials(model: CNAPs, episode: Episode, rng: np.random.Generator | None) -> 
                 task = model.condition(images[support], columns[support])
                 fitted, (logits, features) = task.kept_support("calibration"), task.answer(images[query])
             trials.append(Trial.of(fitted, logits, columns[query], width))
-            if (
-                not len(fitted.held_out.columns)
-                and (piled := fitted.with_pile(features)).agreement is not None
-            ):
-                trials.append(Trial.of(piled, piled.layer()(features), columns[query], width))
         return trials
 
 

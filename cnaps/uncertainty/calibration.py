@@ -1,7 +1,7 @@
 """A temperature for each task, from its support set alone.
 
-log T is linear in a few descriptors of the task. Three kinds of task have their own weights, since they know
-different things about themselves: those with held-out answers, one-shot tasks with a pile, and the rest.
+log T is linear in a few descriptors of the task. Tasks with held-out answers know more about
+themselves than one-shot tasks do, so each kind has its own weights.
 """
 
 import math
@@ -33,7 +33,7 @@ class Calibration:
 
     Attributes:
         log_temperature: The part that all tasks share.
-        regressions: By kind of task ("held_out", "pile" or "one_shot"): the correction's "weights" and
+        regressions: By kind of task ("held_out" or "one_shot"): the correction's "weights" and
             "bias", and the "low" and "high" ends that each descriptor had in fitting, to which it is clamped.
             The first descriptor is the log of the way, and it alone is followed past its high end.
         backbone_width: How many of the leading features are the backbone's own output. None means all.
@@ -44,11 +44,9 @@ class Calibration:
     backbone_width: int | None = None
 
     @torch.no_grad()
-    def temperature(self, features: Tensor, held_out: HeldOut, agreement: float | None = None) -> float:
-        """Of a task with these support features [N, d] and held-out answers, and its pile's agreement."""
-        kind, descriptors = self.describe(
-            features, held_out, agreement if "pile" in (self.regressions or ()) else None
-        )
+    def temperature(self, features: Tensor, held_out: HeldOut) -> float:
+        """Of a task with these support features [N, d] and held-out answers."""
+        kind, descriptors = self.describe(features, held_out)
         predicted = self.temperature_of(kind, descriptors)
         # A large task is outside all that the regression saw, and is large enough to calibrate itself.
         if kind == "held_out":
@@ -78,17 +76,13 @@ class Calibration:
         ends = descriptors.new_tensor([self.regressions[kind][end] for end in ("low", "high")])
         return torch.cat([descriptors[:1], ends.mean(0)[1:]])
 
-    def describe(
-        self, features: Tensor, held_out: HeldOut, agreement: float | None = None
-    ) -> tuple[str, Tensor]:
+    def describe(self, features: Tensor, held_out: HeldOut) -> tuple[str, Tensor]:
         """A task's kind and descriptors [k]."""
         shots = held_out.shots.double()
         way = shots.new_tensor(len(shots)).log()
         # The strength of the backbone's response says how well it knows such images, even at one shot.
         length = features[:, : self.backbone_width].norm(dim=1).clamp(min=1e-9).log().mean().cpu().double()
         if len(held_out.columns) < _MIN_HELD_OUT:
-            if agreement is not None:
-                return "pile", torch.stack([way, way.new_tensor(agreement)])
             return "one_shot", torch.stack([way, length])
         logits = held_out.logits.double() / math.exp(self.log_temperature)
         best = best_log_temperature([logits], [held_out.columns], _PRIOR_STRENGTH)

@@ -1,19 +1,18 @@
 """What gradient steps and an unlabelled pile add to the shipped models, on paired tasks.
 
-python -m scripts.measure.adapting SUBSET WORK --parts pile steps seconds fine-tuning summary
+python -m scripts.measure.adapting SUBSET WORK --parts pile steps seconds fine-tuning
 """
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cnaps import CNAPs
+from cnaps import Classifier, CNAPs
 from cnaps.baselines import FineTuning
 from cnaps.evaluation.metrics import interval
 from episodes import Episode
@@ -28,36 +27,43 @@ from scripts.measure.shared import (
     shipped,
     tasks,
 )
+from scripts.measure.support_sets import near_copy
 
 Pairs = list[tuple[Answered, Answered]]
 _TASKS, _QUERIES = 10, 15
-_STRENGTHS = (0.0, 0.5, 2.0, 8.0)
 # The steps, the most classes and the tasks a domain that two cores have time for.
 _STEPS = {"resnet18": (20, 10, 2), "dinov2-small": (10, 10, 1), "siglip-base": (10, 5, 1)}
-# How many of a class's queries are in the pile, as a share, by the class's place from 0 to 1.
-_SHAPES: dict[str, Callable[[Tensor], Tensor]] = {
-    "balanced": torch.ones_like,
-    "long-tailed": lambda place: 0.1**place,
-    "half of the classes": lambda place: (place < 0.5).float(),
-    "one class": lambda place: (place == 0).float(),
+# How many of a class's images are in the pile, by the class's place from 0 to 1.
+_SHAPES: dict[str, Callable[[Tensor], Tensor | int]] = {
+    "1 a class": lambda _: 1,
+    "3 a class": lambda _: 3,
+    "10 a class": lambda _: 10,
+    "up to 30 a class": lambda _: 30,
+    "long-tailed": lambda place: 15 * 0.1**place,
+    "one class": lambda place: 30 * (place == 0),
+    "bursts": lambda _: 1,
+    "one burst": lambda place: 1 * (place == 0),
+    "strangers": lambda _: 1,
 }
-_PILES = [(1, shape) for shape in (*_SHAPES, "half strangers")] + [(2, "balanced"), (4, "balanced")]
+_PILES = [(1, shape) for shape in _SHAPES] + [(2, "10 a class"), (4, "10 a class")]
 
 
 def piled(model: CNAPs, pile: Pile, others: Tensor, shot: int, shape: str) -> Pairs:
-    """The pile is the queries, with as many images of other domains for "half strangers"."""
+    """The pile is the queries. Bursts and strangers fill it up to ten images a class."""
     pairs, rng = [], np.random.default_rng(0)
-    for task in tasks([pile], 10, shot, _QUERIES, _TASKS):
+    for task in tasks([pile], 10, shot, 30, 1 if "burst" in shape else _TASKS):
         labels, sizes = task.query_labels, task.query_labels.bincount()
-        shares = _SHAPES.get(shape, torch.ones_like)(torch.linspace(0, 1, len(sizes)))
-        wanted = torch.arange(len(labels)) - (sizes.cumsum(0) - sizes)[labels] < (shares * sizes)[labels]
-        query, labels = torch.as_tensor(task.query)[wanted], labels[wanted]
-        strangers = others[rng.permutation(len(others))[: len(query) * (shape not in _SHAPES)]]
-        plain, shaped = (
-            model.adapt(task.support, task.support_labels, pile=each).predict(query)
-            for each in (None, torch.cat([query, strangers]))
+        wanted = torch.arange(len(labels)) - (sizes.cumsum(0) - sizes)[labels] < _SHAPES[shape](
+            labels / (len(sizes) - 1)
         )
-        pairs.append((Answered.of(plain, labels), Answered.of(shaped, labels)))
+        query, labels, full = torch.as_tensor(task.query)[wanted], labels[wanted], 10 * len(sizes)
+        if "burst" in shape:
+            frames = torch.arange(full) % len(query)
+            query, labels = torch.stack([near_copy(image, rng) for image in query[frames]]), labels[frames]
+        strangers = others[rng.permutation(len(others))[: (full - len(query)) * (shape == "strangers")]]
+        plain = model.adapt(task.support, task.support_labels)
+        shaped = Classifier(plain.task.with_pile(torch.cat([query, strangers]), 0))
+        pairs.append((Answered.of(plain.predict(query), labels), Answered.of(shaped.predict(query), labels)))
     return pairs
 
 
@@ -88,36 +94,6 @@ def cells(domains: Sequence[Pairs]) -> list[str]:
             f"{100 * np.mean([each.unknown.mean() for each in side]):.1f}" for side in (before, after)
         ),
     ]
-
-
-def gains_by_strength(model: CNAPs, pile: Pile) -> tuple[np.ndarray, np.ndarray]:
-    """Each one-shot task's `z_G` [T, 64], and its accuracy [T, S] under each strength of the pile."""
-    summaries, accuracies = [], []
-    for task in tasks([pile], 10, 1, _QUERIES, _TASKS):
-        classifier, row = model.adapt(task.support, task.support_labels), []
-        features = classifier.embed(task.query)
-        for strength in _STRENGTHS:
-            with patch("cnaps.heads.pile._STRENGTH", strength):
-                row.append(
-                    (classifier.predict_features(features, True).labels == task.query_labels).double().mean()
-                )
-        summaries.append(classifier.task.z)
-        accuracies.append(row)
-    return np.array(summaries), 100 * np.array(accuracies)
-
-
-def chosen_by_summary(domains: Sequence[tuple[np.ndarray, np.ndarray]], ridge: float = 10.0) -> np.ndarray:
-    """What a strength from `z_G` adds to the best constant, with each domain left out of the fit."""
-    differences = []
-    for left_out, (summaries, accuracies) in enumerate(domains):
-        z, known = (
-            np.concatenate(each) for each in zip(*domains[:left_out], *domains[left_out + 1 :], strict=True)
-        )
-        gains, centred = known - known[:, :1], z - z.mean(0)
-        weights = np.linalg.solve(centred.T @ centred + ridge * np.eye(z.shape[1]), centred.T @ gains)
-        choices = ((summaries - z.mean(0)) @ weights + gains.mean(0)).argmax(1)
-        differences.append(accuracies[range(len(choices)), choices] - accuracies[:, gains.mean(0).argmax()])
-    return np.concatenate(differences)
 
 
 def pile_rows(name: str, model: CNAPs, domains: list[Pile], folder: Path) -> list[list[str]]:
@@ -185,7 +161,7 @@ def print_costs(name: str, model: CNAPs, domains: list[Pile], folder: Path, fine
 
 def main() -> None:
     parser = command_line(__doc__)
-    parts = ("pile", "steps", "seconds", "fine-tuning", "summary")
+    parts = ("pile", "steps", "seconds", "fine-tuning")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts[:3])
     given, rows = parser.parse_args(), []
     for name in given.models:
@@ -193,12 +169,6 @@ def main() -> None:
         domains = piles(model, given.subset, given.role)
         for part, measure in (("pile", pile_rows), ("steps", step_rows)):
             rows += measure(name, model, domains, folder) if part in given.parts else []
-        if "summary" in given.parts:
-            known = [pile for role in ("train", "valid") for pile in piles(model, given.subset, role)]
-            added = chosen_by_summary(
-                [kept(folder / f"{p.name} strengths", gains_by_strength, model, p) for p in known]
-            )
-            print(f"{name}: z_G adds {added.mean():+.2f} ± {interval(added):.2f} to a constant strength")
         if "seconds" in given.parts:
             print_costs(name, model, domains, folder, "fine-tuning" in given.parts)
     print_table(

@@ -88,13 +88,10 @@ def compare_ridges(domains: Domains) -> None:
 def calibration(domains: Domains, kind: str) -> Calibration:
     trials = []
     for task in samples(domains, kind, 24, (1, 1, 2, 3, 5, 10, 20)):
-        supports = [fitted(task, FeatureHead(task.query.shape[1]))]
-        if not len(supports[0].held_out.columns) and supports[0].with_pile(task.query).agreement is not None:
-            supports.append(supports[0].with_pile(task.query))
-        for support in supports:
-            trial = Trial.of(support, support.layer()(task.query), task.truth, 1)
-            # The features' length is arbitrary, so the temperature must learn nothing from it.
-            trials.append(trial._replace(features=torch.ones(1, 1)))
+        support = fitted(task, FeatureHead(task.query.shape[1]))
+        trial = Trial.of(support, support.layer()(task.query), task.truth, 1)
+        # The features' length is arbitrary, so the temperature must learn nothing from it.
+        trials.append(trial._replace(features=torch.ones(1, 1)))
     return fit_calibration(trials, trials, 1)
 
 

@@ -51,8 +51,9 @@ def bursts(model: CNAPs, domains: Sequence[Pile]) -> Figures:
         scenes = torch.as_tensor(task.support)
         frames = [*scenes, *(near_copy(image, rng) for _ in range(2) for image in scenes)]
         classifier = model.adapt(torch.stack(frames), task.support_labels.repeat(3))
-        scenes = classifier.held_out.examples % len(task.support)
-        missed.append((len(scenes) - len(scenes.unique())) / (2 * len(task.support)))
+        leaders = {position: group[0] for group in classifier.groups for position in group}
+        apart = [leaders.get(i, i) != leaders.get(i % len(scenes)) for i in range(len(scenes), len(frames))]
+        missed.append(np.mean(apart))
         answers.append(Answered.of(classifier.predict(task.query), task.query_labels))
     return {
         "Bursts: near copies missed": percent(missed),
@@ -65,7 +66,7 @@ def balanced(model: CNAPs, domains: Sequence[Pile]) -> Figures:
     merged, accused, found, claimed, true = [], [], [], [], []
     for task in tasks(domains, 10, 5, 1, _TASKS):
         classifier, labels = model.adapt(task.support, task.support_labels), task.support_labels.clone()
-        merged.append(classifier.copies / len(labels))
+        merged.append(sum(map(len, classifier.groups)) / len(labels))
         accused.append(len(classifier.held_out.suspects()) / len(labels))
         labels[0] = 1
         found.append(0 in model.adapt(task.support, labels).held_out.suspects())
@@ -78,7 +79,7 @@ def balanced(model: CNAPs, domains: Sequence[Pile]) -> Figures:
         for pile, rng in zip(domains, np.random.default_rng(0).spawn(len(domains)), strict=True)
     ]
     return {
-        "5 shots: distinct images taken for copies": percent(merged),
+        "5 shots: distinct images put in a group": percent(merged),
         "… right labels called suspect (worst domain)": with_worst(
             np.mean(np.reshape(accused, (-1, _TASKS)), 1), max
         ),
@@ -150,8 +151,8 @@ def characters(model: CNAPs, folder: Path) -> Figures:
         rows[f"300 characters, {shot} each: accuracy / confidence"] = (
             f"{percent(found.right)} / {percent(found.confidence)}"
         )
-    copies = model.adapt(tight.pixels, tight.labels).copies
-    return rows | {"20 characters, 20 each: taken for copies": percent([copies / len(tight.labels)])}
+    grouped = sum(map(len, model.adapt(tight.pixels, tight.labels).groups))
+    return rows | {"20 characters, 20 each: put in a group": percent([grouped / len(tight.labels)])}
 
 
 def percent(values: Sequence | np.ndarray) -> str:

@@ -188,5 +188,5 @@ def test_transductive_refinement(seed):
         soft = (rounds[-1] / 2).softmax(1)
         rounds.append(slow_mahalanobis(torch.cat([support, query]), torch.cat([targets, soft]), query))
     head = MahalanobisHead(5)
-    close(head.logits(head.fit_with_pile(support, targets, query, temperature=2)[0], query), rounds[-1])
+    close(head.logits(head.fit_with_pile(support, targets, query, temperature=2), query), rounds[-1])
     assert differ(rounds[0], rounds[-1])

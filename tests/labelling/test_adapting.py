@@ -32,12 +32,16 @@ def matches(rows, classifier):
 
 def test_with_few_examples_the_queries_are_the_pile_at_no_second_pass(model, cnaps, table, embedded):
     keep_shots(2)
+    assert "Shaped" not in cnaps(PREDICT)  # too few for three classes
+    for path in list(Path("photos").glob("*/*")):
+        Image.open(path).rotate(90).save(path.with_stem(f"{path.stem} turned"))
+    embedded.clear()
     photos = sorted(Path("photos").glob("*/*"))
     Path("photos/zz.png").write_text("no image")
     cnaps(f"{PREDICT} --cache_gb 0 --independent")
     passes, alone = sum(embedded), table("labels.csv")[:-1]
     printed = cnaps(f"{PREDICT} --cache_gb 0 --save saved.safetensors")
-    assert sum(embedded) == 2 * passes and "with 16 of the queries" in printed and "--independent" in printed
+    assert sum(embedded) == 2 * passes and "with 31 of the queries" in printed and "--independent" in printed
     shaped = table("labels.csv")[:-1]
     assert matches(alone, model.adapt("examples")) and not matches(shaped, model.adapt("examples"))
     assert matches(shaped, model.adapt("examples", pile=photos))

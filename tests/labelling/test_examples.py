@@ -153,16 +153,16 @@ def test_a_later_source_may_respell_a_whole_class(project):
 
 @pytest.mark.parametrize("make", [shutil.copy, lambda old, new: Path(new).symlink_to(Path(old).absolute())])
 @pytest.mark.parametrize("sources", ["examples", "listed.csv", "spare examples", "examples listed.csv"])
-def test_a_picture_with_two_labels_is_named_until_a_later_source_settles_it(project, caplog, make, sources):
+def test_a_picture_with_two_labels_is_named_until_a_later_source_settles_it(cnaps, caplog, make, sources):
     make("examples/cat/4.png", "examples/dog/other.png")
     shutil.copy("examples/cat/4.png", "third.png")
     Path("listed.csv").write_text("path,label\nexamples/cat/4.png,cat\nthird.png,dog")
-    read(*sources.split())
+    cnaps(f"predict --support {sources}")
     (notice,) = (line for line in caplog.messages if "has 2 labels" in line)
     assert "cat/4.png is cat" in notice and f"{'third' if 'csv' in sources else 'other'}.png is dog" in notice
     caplog.clear()
     Path("fixes.csv").write_text("path,label\nthird.png,cat")
-    read(*sources.split(), "fixes.csv")
+    cnaps(f"predict --support {sources} fixes.csv")
     assert "has 2 labels" not in caplog.text
 
 

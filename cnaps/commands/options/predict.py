@@ -74,7 +74,7 @@ class Predict:
         truth: True labels of the queries, in any form that --support takes, to score the answers.
         sort_into: Copy the queries into a subfolder of this for each class, and _unknown.
         sort_as: What --sort_into makes. Links take no room.
-        independent: Keep the queries from shaping the classifier, as they do under three examples a class.
+        independent: Keep the queries from shaping the classifier, as many do under three examples a class.
         unknown_rate: The share of images of known classes that may be called unknown.
         save: Also write the classifier to this .safetensors file.
         resume: Go on from where the same command was stopped.
