@@ -203,10 +203,11 @@ class Task:
         support = self.kept_support("a pile")
         if is_features(pile) and not self.reads_features:
             is_embedded(pile, support.features.shape[1])
-            return self._with(support.with_pile(torch.as_tensor(pile).to(support.features)))
+            return self._with(support.with_pile(torch.as_tensor(pile).to(support.features, copy=True)))
         sample = pile_sample(self.pixels(pile), len(self.classes), seed)
         if not len(sample) or not support.general_head.gains_from_pile(support.targets):
             return self
+        sample = self.pixels(sample.images, reused=True)  # a full update reads it again
         features, cache = embed_pile(self.embedder, sample, self.chunks.exact, self.cache)
         task = self._with(support.with_pile(features))
         task.cache, task.options = cache, self.options | {"pile": sample.images, "seed": seed}
