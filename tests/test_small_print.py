@@ -82,7 +82,7 @@ def fast():
     return model
 
 
-@pytest.mark.parametrize("shot", [1, 2])
+@pytest.mark.parametrize("shot", [1, 2, 5])
 def test_the_early_exit_keeps_a_rare_class_that_it_cannot_see(fast, shot):
     def striped(images, depth):
         stripes = depth * (np.arange(128) % 2 * 2 - 1)[:, None, None]
@@ -136,6 +136,18 @@ def test_samples_read_an_image_whose_normalised_values_look_like_pixels():
     model.image_size, model.noise = 32, Dropout(rate=0.0)
     task = model.condition(images, labels)
     torch.testing.assert_close(task.sample(images, 2)[1], task.logits(images), atol=1e-3, rtol=0)
+
+
+def test_a_heat_map_by_hiding_reads_such_an_image_too():
+    torch.manual_seed(0)
+    images, seen = torch.randint(128, 170, (4, 3, 32, 32), dtype=torch.uint8), []
+    model = CNAPs.pretrained("resnet18")
+    model.image_size = 32
+    classifier = model.adapt(images, [0, 0, 1, 1])
+    expected, plain = classifier.task.logits(images[:1]), classifier.task.logits
+    classifier.task.logits = lambda each: seen.append(plain(each)) or seen[-1]
+    classifier.explain(images[:1])
+    torch.testing.assert_close(seen[0], expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["n02085620-Chihuahua", "n02085620_chihuahua", "n02085620 Chihuahua"])

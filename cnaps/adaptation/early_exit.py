@@ -7,7 +7,7 @@ trusted. All other queries go through the full network.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 import torch
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from cnaps.task import Task
 
 _SMALLEST_SIDE = 64
-_FEWEST_EXAMPLES = 10
+_FEWEST_EXAMPLES, _FEW_SHOTS = 10, 5
 # In logits, as chosen on validation domains: the least margin, and how far a query's must lie above the
 # log odds that the full network is right.
 _LEAST_MARGIN, _CAUTION = 1.0, 0.5
@@ -73,7 +73,8 @@ class EarlyExit:
         stopping = (margins(held_out.log_probs) > least_margin).double().mean()
         if stopping < task.embedder.frozen.exit_scale**2 + _LEAST_SAVING:
             return None
-        own, usual = (each.unknown_threshold(_NOVEL_SHARE) for each in (held_out, full.held_out))
+        pooled = (replace(each, example_columns=None) for each in (held_out, full.held_out))
+        own, usual = (each.unknown_threshold(_NOVEL_SHARE) for each in pooled)
         directions = class_directions(support.features, support.targets)
         scale = usual / max(own, 1e-12)
         return cls(small.embedder, small.head, directions, small.temperature, least_margin, own, scale)
@@ -122,15 +123,15 @@ def margins(logits: Tensor) -> Tensor:
 
 
 def keeps_every_class(small: HeldOut, full: HeldOut) -> bool:
-    """Whether the small pass finds over half as many of each class's held-out examples as the full one.
+    """Whether the small pass finds over half as many of each rare class's examples as the full one.
 
-    No margin protects a class that it can't see, whose images look like sure members of another.
+    A class that it can't see passes for another, and a few examples don't show by how large a margin.
     """
     early, late = (
         each.columns[each.logits.argmax(1) == each.columns].bincount(minlength=len(each.shots))
         for each in (small, full)
     )
-    return bool((2 * early > late).all())
+    return bool((2 * early > late)[full.shots < _FEW_SHOTS].all())
 
 
 def safe_margin(small: HeldOut, full: HeldOut) -> float:

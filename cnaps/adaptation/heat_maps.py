@@ -41,7 +41,7 @@ def heat_maps(task: Task, pixels: Pixels, label: Label | Labels | None, size: in
     step = min(task.chunks.size, _AT_ONCE)
     for start in range(0, len(pixels), step):
         part = slice(start, start + step)
-        images, wanted = pixels[part].detach(), None if columns is None else columns[part]
+        images, wanted = pixels.raw(part).detach(), None if columns is None else columns[part]
         maps = _blurred((_by_gradients if has_maps else _by_hiding)(task, images, wanted).cpu())
         for position, square in enumerate(maps, start):
             picture, is_cropped = pixels.picture(position)
@@ -110,7 +110,8 @@ def _by_gradients(task: Task, images: Tensor, columns: Tensor | None) -> Tensor:
     frozen = task.embedder.frozen
     frozen = copy.deepcopy(frozen) if next(frozen.parameters()).is_inference() else frozen
     embedder = Embedder.from_task_values(frozen, own)
-    backbone, maps = embedder.backbone, images.new_zeros(len(images), 1, _SIDE, _SIDE).float()
+    inputs = task.pixels(images)[:].clone().requires_grad_()
+    backbone, maps = embedder.backbone, inputs.new_zeros(len(images), 1, _SIDE, _SIDE).float()
 
     def place(activations: Tensor, gradient: Tensor) -> Tensor:
         """Adds the evidence of one stage's positions, and lets only the rest of the gradient go on."""
@@ -123,15 +124,14 @@ def _by_gradients(task: Task, images: Tensor, columns: Tensor | None) -> Tensor:
             backbone.positions(gradient).zero_()
         return gradient
 
-    images = images.clone().requires_grad_()
-    features, stages = embedder.traced(images)
+    features, stages = embedder.traced(inputs)
     for activations in stages:
         activations.register_hook(partial(place, activations.detach()))
     logits = task.head.logits(head, features) / task.temperature
     if not logits.requires_grad:
-        return _by_hiding(task, images.detach(), columns)
+        return _by_hiding(task, images, columns)
     columns = logits.argmax(1) if columns is None else columns.clone()
-    torch.autograd.grad(_scores(logits, columns).sum(), images)
+    torch.autograd.grad(_scores(logits, columns).sum(), inputs)
     stages.clear()  # the hooks refer to the list, and it to them
     return maps[:, 0]
 
@@ -141,12 +141,12 @@ def _by_hiding(task: Task, images: Tensor, columns: Tensor | None) -> Tensor:
     """Maps [Q, 64, 64] of a network that shows no maps: the fall in the score as each part is hidden."""
     logits = task.logits(images)
     columns = logits.argmax(1) if columns is None else columns
-    falls, counts = images.new_zeros(len(images), 1, _CELLS, _CELLS), images.new_zeros(_CELLS, _CELLS)
+    falls, counts = logits.new_zeros(len(images), 1, _CELLS, _CELLS), logits.new_zeros(_CELLS, _CELLS)
     typical = images.flatten(2).median(2).values[:, :, None, None]
     for row, column in product(range(_CELLS - 1), repeat=2):
         window = torch.zeros_like(counts)
         window[row : row + 2, column : column + 2] = 1
-        hidden = images.lerp(typical, F.interpolate(window[None, None], images.shape[2:]))
+        hidden = typical.where(F.interpolate(window[None, None], images.shape[2:]).to(images) > 0, images)
         fall = _scores(logits - task.logits(hidden), columns)
         falls, counts = falls + fall[:, None, None, None] * window * _CELLS**2 / 4, counts + window
     return F.interpolate((falls / counts).float(), (_SIDE, _SIDE), mode="bilinear")[:, 0]

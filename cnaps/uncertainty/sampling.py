@@ -57,7 +57,7 @@ def sampled_logits(task: "Task", images: Images, samples: int, seed: int) -> Ten
 
     if isinstance(task.noise, Readapting):
         return logits(pixels.images).transpose(0, 1)
-    _sampler(task, task.noise, images)  # the trace must not happen inside a chunk that is recomputed
+    _sampler(task, task.noise, pixels.images)  # the trace must not happen inside a chunk that is recomputed
     parts = pixels.raw_parts(task.chunks.slices(len(pixels)))
     return torch.cat([task.chunks.exact.call(logits, part) for part in parts]).transpose(0, 1)
 
