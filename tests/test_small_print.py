@@ -10,7 +10,7 @@ from PIL import Image
 from cnaps import Classifier, CNAPs, Prediction
 from cnaps.adaptation.names import prompt
 from cnaps.storage import container
-from cnaps.uncertainty import Dropout, Exits
+from cnaps.uncertainty import Dropout, Exits, Posterior
 from tests.test_real_support_sets import glyphs
 
 
@@ -148,6 +148,16 @@ def test_a_heat_map_by_hiding_reads_such_an_image_too():
     classifier.task.logits = lambda each: seen.append(plain(each)) or seen[-1]
     classifier.explain(images[:1])
     torch.testing.assert_close(seen[0], expected, atol=1e-4, rtol=0)
+
+
+def test_a_posterior_keeps_a_pile_of_features():
+    torch.manual_seed(0)
+    plain = CNAPs("conv4", set_encoder="variational", image_size=32).adapt(*glyphs([1] * 3))
+    classifier = Classifier(plain.task.with_pile(plain.embed(glyphs([30] * 3, 100)[0]), 0))
+    assert classifier.task.support.pile is not None
+    queries = glyphs([1] * 3, 200)[0]
+    drawn = classifier.predict(queries, 2, noise=Posterior(scale=0.0))
+    torch.testing.assert_close(drawn.probs, classifier.predict(queries).probs, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["n02085620-Chihuahua", "n02085620_chihuahua", "n02085620 Chihuahua"])

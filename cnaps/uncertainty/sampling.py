@@ -135,6 +135,8 @@ def _drawn(task: "Task", draw: Draw) -> "Task":
     labels = [task.classes[column] for column in support.targets.argmax(1).tolist()]
     groups = {} if support.context.groups is None else {"groups": support.context.groups}
     drawn = task.redrawing(draw).condition(support.pixels.images, labels, **task.options, **groups)
+    if support.pile is not None and "pile" not in task.options:  # the commands give it as features
+        drawn = drawn.with_pile(support.pile, 0)
     if not torch.is_grad_enabled() and len(task.draws) < _KEPT_DRAWS:
         # Support features are most of a task's memory, and only a user's override could need them again.
         task.draws[draw] = drawn if drawn.is_customised else replace(drawn, support=None)
