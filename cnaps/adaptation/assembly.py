@@ -110,12 +110,15 @@ def described(architecture: Architecture, modules: dict[str, nn.Module | None]) 
 
 
 def differences(saved: dict[str, Any], own: dict[str, Any]) -> list[str]:
-    """The roles in which two descriptions differ. A file of version 1 doesn't know of swapped parts."""
-    return [
+    """The roles in which two descriptions differ, and the amounts. A file of version 1 knows of neither."""
+    if "arguments" not in saved:
+        return []
+    roles = [
         role
-        for role in (_BASES if "arguments" in saved else ())
+        for role in _BASES
         if (saved[role], saved["arguments"].get(role)) != (own[role], own["arguments"].get(role))
     ]
+    return roles + ["choice of amounts"] * (set(saved.get("amounts", [1])) != set(own["amounts"]))
 
 
 def _plain_width(head: Any, backbone: Backbone) -> int:

@@ -11,7 +11,7 @@ from tests.networks.helpers import LABELS, VARIANTS, close, differ, images, norm
 
 def gradient(model, chunks, labels=LABELS, samples=1):
     with model.running(chunks):
-        logits = model(images(len(labels)), labels, images(3, 1), samples)
+        logits = model(images(len(labels)), labels, images(3, 1), samples, seed=0)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     gradients = torch.autograd.grad(logits, trained, normal(*logits.shape))
     return torch.cat([values.flatten() for values in (logits.detach(), *gradients)])
