@@ -99,7 +99,10 @@ def _loaded_model(file: Path, asked: dict[str, Any], folder: RunFolder) -> CNAPs
     if folder.resumes and file in list(map(shipped_path, SHIPPED)):
         model = _with_parts_of(ranks.from_first(folder.read), model)
     arguments = model.architecture.arguments | {"backbone": part_arguments(model.backbone) or {}}
-    own = as_flags(replace(model.architecture.with_fallback(False), arguments=arguments))
+    # A run's config has the amounts from before it added its fallback.
+    own = as_flags(
+        replace(model.architecture.with_fallback(0 in asked.get("amounts", ())), arguments=arguments)
+    )
     for name, value in asked.items():
         if name != "backbone" and value != own.get(name):  # the backbone was checked by its weights
             has = f", which has {own[name]}" if name in own else ""

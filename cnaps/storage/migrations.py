@@ -15,7 +15,7 @@ def upgrade(kind: str, header: dict[str, Any], tensors: dict[str, Tensor]) -> No
 
 def drop_fallback_weights(settings: dict[str, Any], tensors: dict[str, Tensor], prefix: str = "") -> None:
     """In place, for a model's file or state dict. A last amount of 0 does the job of its starting weights."""
-    for name in [name for name in tensors if name.startswith(f"{prefix}fallback.")]:
+    for name in [name for name in tensors if name.startswith((f"{prefix}fallback.", "derived.fallback."))]:
         del tensors[name]
         settings["fallback"] = True
 
