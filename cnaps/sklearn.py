@@ -170,4 +170,6 @@ def _images(X: Any, count: int | None = None) -> Tensor | list[Any]:
     """A table's one column of paths, as `ColumnTransformer` gives it, counts as a list."""
     if len(getattr(X, "shape", ())) == 2 and X.shape[1] == 1:
         X = np.asarray(X)[:, 0]
+    elif len(getattr(X, "shape", ())) == 2:  # it would be read as one grey image
+        raise ValueError(f"X is a matrix {list(X.shape)} of features, and this needs a list of images")
     return as_batch(X, count)

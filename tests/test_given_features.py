@@ -104,6 +104,8 @@ def test_bad_features_are_named():
             lambda: classifier.predict([[0, 0, 0, 0, 0], [0, np.nan, 0, 0, 0]]),
             "row 1 of the features has NaN",
         ),
+        (lambda: classifier.predict([pd.Series(features[0])]), "as one table"),
+        (lambda: classifier.predict(np.ma.masked_greater(features, 1)), "masked"),
         (lambda: classifier.explain(features), "need a backbone"),
         (lambda: classifier.update(features), "need their labels"),
         (lambda: Classifier.from_features(features, labels[1:]), "but 11 labels"),
@@ -171,3 +173,10 @@ def test_a_column_in_other_units_hides_neither_classes_nor_strangers(width):
         accuracies.append((classifier.predict(queries * units).labels == truth).mean())
         assert classifier.predict(strangers * units).unknown().float().mean() > 0.9
     assert min(accuracies) > accuracies[0] - 0.05
+
+
+def test_an_estimator_of_images_takes_no_matrix_for_one_grey_image(tiny_resnet):
+    images = np.random.default_rng(0).integers(0, 255, (4, 24, 24, 3), dtype=np.uint8)
+    estimator = FewShotClassifier(CNAPs(tiny_resnet)).fit(images, [0, 0, 1, 1])
+    with pytest.raises(ValueError, match="needs a list of images"):
+        estimator.predict(images[0, :, :, 0])

@@ -41,6 +41,10 @@ def as_rows(features: Any, width: int | None = None, columns: list[str] | None =
     A table's columns are put in the order of `columns`.
     """
     order = _order(column_names(features), columns)
+    if isinstance(features, list | tuple) and any(hasattr(row, "keys") for row in features):
+        raise ValueError("these rows name their columns: give them as one table, such as a DataFrame")
+    if np.ma.is_masked(features):
+        raise ValueError("some of the features are masked: fill them in, or leave their rows out")
     if isinstance(features, list | tuple) and features and all(isinstance(row, Tensor) for row in features):
         features = [row.tolist() for row in features]
     try:

@@ -2,8 +2,8 @@
 
     python -m scripts.measure.features SUBSET WORK [--write]
 
-Choices are made on the `train` and `valid` domains, and the table is of the `test` ones. Narrow features are
-the leading principal components. `--write` replaces cnaps/shipped/features.json.
+Choices are made on the `train` and `valid` domains, and the table is of resnet18 on the `test` ones. Narrow
+features are the leading principal components. `--write` replaces cnaps/shipped/features.json.
 """
 
 import argparse
@@ -117,11 +117,11 @@ def write(domains: Domains) -> None:
 
 
 def embedded(subset: Path, work: Path, *roles: str) -> dict[str, tuple[Tensor, Tensor]]:
-    """The shipped backbones' features at unit length. Only the quickest reads the many training domains."""
+    """The shipped backbones' features at unit length. Only the quickest reads more than the valid domains."""
     domains = {}
     for name in SHIPPED:
         model = shipped(name, work)
-        for role in (role for role in roles if role != "train" or name == "resnet18"):
+        for role in (role for role in roles if role == "valid" or name == "resnet18"):
             for folder in sorted((subset / role).iterdir()):
                 images, labels, _ = labelled_batch(folder)
                 features = F.normalize(model.embed(images))
