@@ -180,3 +180,10 @@ def test_an_estimator_of_images_takes_no_matrix_for_one_grey_image(tiny_resnet):
     estimator = FewShotClassifier(CNAPs(tiny_resnet)).fit(images, [0, 0, 1, 1])
     with pytest.raises(ValueError, match="needs a list of images"):
         estimator.predict(images[0, :, :, 0])
+
+
+def test_sparse_columns_at_one_shot_are_not_taken_for_other_units():
+    rows = np.random.default_rng(0).normal(size=(203, 256)).clip(-0.5) ** 2
+    novelty = Classifier.from_features(rows[:3], [0, 1, 2]).predict(rows[3:]).novelty
+    distances = np.linalg.norm(rows[3:, None] - rows[:3], axis=2).min(1)
+    np.testing.assert_allclose(novelty, distances / rows[:3].var(0).sum() ** 0.5)

@@ -19,6 +19,7 @@ _WAVES = 128
 _FREQUENCY = 1.5
 # A column may spread this many times as far as the median one. More than that is taken for its unit.
 _MOST_SPREAD = 5.0
+_FEW = 6
 # In standard deviations. A few examples can make a column look almost constant by chance.
 _REACH = 3.0
 _STANDARDISED_SHARE = 0.4
@@ -117,7 +118,9 @@ def _frame(features: Tensor, targets: Tensor) -> Values:
         # Within classes, as far as the shots allow, so that a column isn't shrunk for telling them apart.
         within = (features - class_means(features, targets)[targets.argmax(1)]).square().sum(0)
         deviations = (within + variances).sqrt()
-        units = (deviations / (_MOST_SPREAD * deviations[varies].median())).clamp(min=1)
+        excess = deviations / (_MOST_SPREAD * deviations[varies].median())
+        # Among few examples a column stands out by chance, and shrinking it would make every query novel.
+        units = excess.where(excess > _MOST_SPREAD ** (_FEW / len(features)), 1)
         units = units * (variances / units.square()).sum().sqrt()
     # Random Fourier features stand for a Gaussian kernel (Rahimi and Recht 2007).
     waves = torch.randn(width, _WAVES, generator=torch.Generator().manual_seed(0)).to(features)
