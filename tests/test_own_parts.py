@@ -79,3 +79,13 @@ def test_a_wrapped_network_stays_as_it_was(wrap):
     CNAPs(wrap(net), "none", "ridge", image_size=24).double().adapt(*TASK[:2])
     assert facts(net) == facts(before)
     torch.testing.assert_close(net.state_dict(), before.state_dict(), rtol=0, atol=0)
+
+
+def test_a_subclass_keeps_hold_of_the_network_that_it_built():
+    class _LoadsLate(Backbone):
+        def __init__(self):
+            net = nn.Sequential(nn.Conv2d(3, 2, 24), nn.Flatten())
+            super().__init__(net, 2)
+            nn.init.zeros_(net[0].weight)
+
+    assert not _LoadsLate().net[0].weight.any()

@@ -62,7 +62,8 @@ def check_given(architecture: Architecture, given: Mapping[str, Any]) -> None:
 def assemble(architecture: Architecture, backbone: Backbone, seed: int, given: Mapping[str, Any]) -> Parts:
     """`given` holds each role's name, class or object. An object is used as it is."""
     adapts, arguments = architecture.adaptation != "none", architecture.arguments
-    encoder, taps, head = given["set_encoder"] if adapts else None, None, given["head"] or architecture.head
+    encoder, taps = given["set_encoder"] if adapts else None, None
+    head: Any = architecture.head if given["head"] is None else given["head"]
     head = find_part(Head, head) if isinstance(head, str) else head
     width = _plain_width(head, backbone)
     has_taps = adapts and architecture.taps and backbone.tap_stages and not head.reads_views

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cnaps.compute.sharing import swap_tensor, view_of
-from cnaps.config.parts import Part
+from cnaps.config.parts import Part, part_arguments
 from episodes.preprocessing import Preprocessing
 
 _NORMS = (nn.BatchNorm2d, nn.LayerNorm, nn.GroupNorm)
@@ -83,7 +83,9 @@ class Backbone(Part, nn.Module):
 
     def __init__(self, net: nn.Module, width: int, preprocessing: Preprocessing | None = None) -> None:
         super().__init__()
-        self.net = (net if self._builds_net else copy.deepcopy(net)).eval().requires_grad_(False)
+        # A subclass whose arguments are plain values has built the network, and may hold on to its parts.
+        is_own = self._builds_net or part_arguments(self) is not None
+        self.net = (net if is_own else copy.deepcopy(net)).eval().requires_grad_(False)
         self.width = width
         self.preprocessing = preprocessing or Preprocessing()
         self.film_layers = self.find_film_layers()
