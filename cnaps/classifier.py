@@ -90,10 +90,10 @@ class Classifier(HubMixin):
         It takes features wherever another classifier takes images. Their offset and scale don't matter.
 
         Args:
-            features: [N, d], as a tensor, an array or a table of numbers. Equal rows of a class count once.
+            features: [N, d], as a tensor, an array or a table of numbers. Column names are honoured.
             labels: N integers or N strings.
             groups: As in `CNAPs.adapt`. Give near copies, such as a burst's frames, one group.
-            pile: Unlabelled features [P, d]. They are used below five shots, if d is above 32.
+            pile: Unlabelled features [P, d]. They are used below five shots.
             seed: Picks the pile's sample.
 
         Raises:
@@ -456,7 +456,7 @@ class Classifier(HubMixin):
         return {"Task": self.task.summary, "Classes": self.classes, "Held-out accuracy": measured}
 
     def _readapted(self, pixels: Pixels, noise: Noise | None, seed: int, sample: int) -> Answers:
-        with noisy(self.task, pixels[:1], seed, sample, noise, readapt=True):
+        with noisy(self.task, pixels.raw(slice(1)), seed, sample, noise, readapt=True):
             return self._answered(pixels)
 
     def _answered(self, pixels: Pixels) -> Answers:

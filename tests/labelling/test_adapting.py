@@ -41,7 +41,7 @@ def test_with_few_examples_the_queries_are_the_pile_at_no_second_pass(model, cna
     cnaps(f"{PREDICT} --cache_gb 0 --independent")
     passes, alone = sum(embedded), table("labels.csv")[:-1]
     printed = cnaps(f"{PREDICT} --cache_gb 0 --save saved.safetensors")
-    assert sum(embedded) == 2 * passes and "with 31 of the queries" in printed and "--independent" in printed
+    assert sum(embedded) == 2 * passes and "with 32 of the queries" in printed and "--independent" in printed
     shaped = table("labels.csv")[:-1]
     assert matches(alone, model.adapt("examples")) and not matches(shaped, model.adapt("examples"))
     assert matches(shaped, model.adapt("examples", pile=photos))

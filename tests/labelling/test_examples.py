@@ -156,7 +156,7 @@ def test_a_later_source_may_respell_a_whole_class(project):
 def test_a_picture_with_two_labels_is_named_until_a_later_source_settles_it(cnaps, caplog, make, sources):
     make("examples/cat/4.png", "examples/dog/other.png")
     shutil.copy("examples/cat/4.png", "third.png")
-    Path("listed.csv").write_text("path,label\nexamples/cat/4.png,cat\nthird.png,dog")
+    Path("listed.csv").write_text("path,label\nexamples/cat/4.png,cat\nthird.png,dog\nexamples/dog/4.png,dog")
     cnaps(f"predict --support {sources}")
     (notice,) = (line for line in caplog.messages if "has 2 labels" in line)
     assert "cat/4.png is cat" in notice and f"{'third' if 'csv' in sources else 'other'}.png is dog" in notice
