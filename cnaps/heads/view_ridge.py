@@ -19,9 +19,6 @@ from cnaps.heads.solver import Ridge
 MOST_SOLVED = 6000
 """The side of the largest matrix that a fit factorises."""
 
-# Added to the fitted variance ratio, which few examples leave noisy. Erring high is the cheaper mistake.
-_RATIO_FLOOR = 2.0
-
 
 class KernelParameters(NamedTuple):
     """The fitted view weights, ridge and logit scale.
@@ -115,7 +112,7 @@ class ViewRidge(Head):
     @cached_property
     def _ratio(self) -> Tensor:
         """κ of `class_sizes`, in groups."""
-        floor = _RATIO_FLOOR * self.sizes.sum() / len(self.targets)
+        floor = fair.RATIO_FLOOR * self.sizes.sum() / len(self.targets)
         if not (held := can_be_held_out(self.targets, self.groups)).any():
             return floor
         sizes = sizes_without(self.targets, self.groups)[held]

@@ -29,6 +29,10 @@ def _model(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
 def _model_amounts(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """Before version 4, a last amount of 0 was trained like any other, so it must not stay the last."""
     drop_fallback_weights(header, tensors)
+    # The linear head had to learn the correction for class sizes, and would now make it twice.
+    if "head.bias_by_share" in tensors:
+        for name in ("head.gain_by_share", "head.bias_by_share"):
+            tensors[name].zero_()
     if (amounts := header["parts"].get("amounts")) and amounts[-1] == 0 and any(amounts):
         amounts.append(max(amounts))  # a tie goes to the first, so naming one again changes no answer
 

@@ -66,6 +66,11 @@ def test_old_files_give_the_same_answers(path):
     torch.testing.assert_close(answers(path), expected, rtol=0, atol=1e-4)
 
 
+def test_an_old_linear_head_does_not_even_out_class_sizes_twice():
+    head = CNAPs.load(FOLDER / "linear_model.safetensors").head
+    assert head.gain_by_share == 0 and head.bias_by_share == 0
+
+
 def test_the_photo_size_of_version_2_becomes_the_image_size():
     assert CNAPs.load(FOLDER.with_name("version_2") / "gp_model.safetensors").image_size == 24
 
