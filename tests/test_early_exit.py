@@ -15,7 +15,7 @@ from cnaps.uncertainty import Exits
 from cnaps.uncertainty.held_out import HeldOut
 from tests.test_real_support_sets import accuracy, glyphs
 
-SUPPORT, (EASY, TRUTH) = glyphs([6] * 3, 0, 1), glyphs([8] * 3, 100, 1)
+SUPPORT, (EASY, TRUTH) = glyphs([6] * 3, 0, 2), glyphs([8] * 3, 100, 1)
 QUERY = [
     *EASY,
     *map(Image.fromarray, np.random.default_rng(0).integers(256, size=(4, 9, 9, 3), dtype="uint8")),

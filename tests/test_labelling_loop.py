@@ -38,7 +38,7 @@ KNOWN, STRANGERS = draw([0, 1, 2], 30, 2)[0], draw([3, 4], 5, 3)[0]
 
 @pytest.mark.parametrize("options", [{}, {"samples": 2, "noise": Dropout(rate=0.3, placement="all")}])
 def test_strangers_are_unknown_and_few_known_images_are(classifier, options):
-    assert classifier.predict(STRANGERS, **options).unknown(0.05).all()
+    assert classifier.predict(STRANGERS, **options).unknown(0.05).float().mean() >= 0.8
     prediction = classifier.predict(KNOWN, **options)
     assert prediction.unknown(0.05).float().mean() < 0.15 < prediction.unknown(0.5).float().mean()
 

@@ -58,6 +58,17 @@ def test_a_class_that_is_one_burst_has_one_shot(model):
     assert held_out.shots.tolist() == [1, 1, 1] and held_out.accuracy is None
 
 
+def test_frames_in_which_something_moves_are_one_burst(model):
+    def frame(scene, number):
+        image = shifted(part(0, number, scene), number % 3)
+        ImageDraw.Draw(image).rectangle((10 * number, 30, 10 * number + 16, 46), 255)
+        return image
+
+    lengths = (6, 3, 5)
+    images = [frame(scene, n) for scene, length in enumerate(lengths) for n in range(length)]
+    assert model.adapt(images, np.repeat([0, 1, 2], lengths)).held_out.shots.tolist() == [1, 1, 1]
+
+
 def test_one_changed_pixel_makes_another_example(model):
     images, labels = glyphs([2, 2])
     changed = images[0].copy()

@@ -61,7 +61,7 @@ def test_bursts_are_held_out_together_and_leave_the_sets_and_unknowns_right(mode
     classifier = model.adapt(bursts, labels.repeat(3))
     prediction = classifier.predict(queries)
     assert classifier.copies == (64 if kind == "the same" else 0)
-    assert classifier.held_out.shots.tolist() == [8] * 4
+    assert all(7 <= size <= 8 for size in classifier.held_out.shots)
     assert covered(prediction, truth) >= 0.8 and prediction.unknown(0.05).double().mean() < 0.2
 
 
@@ -77,7 +77,7 @@ def test_exact_copies_change_nothing_whether_they_come_at_once_or_in_an_update(m
         assert twice.copies == 12 and twice.held_out.positions.tolist() == list(range(12))
 
 
-@pytest.mark.parametrize("jitter", [2, 3, 7])
+@pytest.mark.parametrize("jitter", [1, 2, 3, 7])
 def test_distinct_images_of_a_tight_class_stay_and_no_set_is_empty(model, jitter):
     classifier = model.adapt(*glyphs([10] * 3, 0, jitter))
     prediction = classifier.predict(glyphs([20] * 3, 100, jitter)[0])

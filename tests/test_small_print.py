@@ -95,7 +95,7 @@ def test_the_early_exit_keeps_a_rare_class_that_it_cannot_see(fast, shot):
 
 
 def test_an_update_brings_an_exit_unless_it_was_dropped(fast):
-    classifier, more = fast.adapt(*glyphs([2] * 3, 0, 1)), glyphs([4] * 3, 50, 1)
+    classifier, more = fast.adapt(*glyphs([2] * 3, 0, 2)), glyphs([4] * 3, 50, 2)
     assert classifier.early_exit is None and classifier.update(*more).early_exit
     classifier.early_exit = None
     assert classifier.update(*more).update(*glyphs([1], 90, 1)).early_exit is None

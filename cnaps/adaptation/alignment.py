@@ -12,7 +12,9 @@ _COARSE_SIDE = 16
 # The central window of one image is compared with windows of these sizes and offsets in the other.
 _ZOOMS = (0.85, 0.78, 0.7)
 _SHIFTS = (0.0, -0.06, 0.06, -0.12, 0.12, -0.18, 0.18)
-_STEPS = 3
+_STEPS, _TILE = 4, 8
+# A match of only a part, as when an animal has moved, must be this much closer.
+_PARTIAL = 0.5
 _IMAGES_AT_ONCE, _PAIRS_AT_ONCE = 16, 64
 
 
@@ -35,11 +37,6 @@ def coarse_mismatch(grey: Tensor) -> tuple[Tensor, Tensor]:
         best.append((windows @ targets.T).max(1))
     correlations, windows = map(torch.cat, zip(*best, strict=True))
     return _mismatch(correlations), windows
-
-
-def plain_mismatch(first: Tensor, second: Tensor) -> Tensor:
-    """[n, m] for two sets of thumbnails, with nothing moved."""
-    return _mismatch(_standardised(first) @ _standardised(second).T)
 
 
 def fine_mismatch(grey: Tensor, first: Tensor, second: Tensor, windows: Tensor) -> Tensor:
@@ -66,9 +63,23 @@ def _registered(moving: Tensor, fixed: Tensor, windows: Tensor) -> Tensor:
         mean = (window + target).view(-1, SIDE, SIDE) / 2
         slopes = torch.stack(torch.gradient(mean, spacing=2 * _ZOOMS[0] / SIDE, dim=(2, 1)), 1).flatten(2)
         jacobian = (slopes[:, :, None] * points.T).flatten(1, 2)
-        normal = jacobian @ jacobian.mT + 1e-3 * torch.eye(6)
-        maps = maps + torch.linalg.solve(normal, jacobian @ (target - window)[..., None]).view(-1, 2, 3)
-    return _mismatch((warped(moving, maps) * target).sum(1))
+        # What has moved by itself must not pull the map along.
+        errors = F.avg_pool2d((target - window).square().view(-1, 1, SIDE, SIDE), 5, 1, 2).flatten(2)
+        weighted = jacobian / (1 + errors / (4 * errors.mean(2, keepdim=True) + 1e-12)) ** 2
+        normal = weighted @ jacobian.mT + 1e-3 * torch.eye(6)
+        maps = maps + torch.linalg.solve(normal, weighted @ (target - window)[..., None]).view(-1, 2, 3)
+    window = warped(moving, maps)
+    return _mismatch((window * target).sum(1)).minimum(_of_best_tiles(window, target) + _PARTIAL)
+
+
+def _of_best_tiles(first: Tensor, second: Tensor) -> Tensor:
+    """The mismatch [P] that the best 40% of the detail reaches, in aligned windows [P, 48·48]."""
+    tiles = (F.unfold(each.view(-1, 1, SIDE, SIDE), _TILE, stride=_TILE) for each in (first, second))
+    first, second = (each - each.mean(1, keepdim=True) for each in tiles)
+    lengths = first.norm(dim=1) * second.norm(dim=1) + 1e-9
+    mismatch, order = _mismatch((first * second).sum(1) / lengths).sort(1)
+    detail = lengths.sqrt().gather(1, order).cumsum(1)
+    return mismatch.gather(1, (detail < 0.4 * detail[:, -1:]).sum(1, keepdim=True))[:, 0]
 
 
 def _mismatch(correlations: Tensor) -> Tensor:

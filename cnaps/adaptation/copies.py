@@ -143,7 +143,7 @@ def name_contradictions(contradictions: Iterable[list[int]], images: Any, labels
     """Say which of these images are one picture under several labels."""
     for positions in contradictions:
         each = [f"{name_of(images, i)} is {as_labels(labels)[i]}" for i in positions]
-        log.warning("One picture has %d labels, so remove the wrong one: %s", len(each), ", ".join(each))
+        log.warning("One picture has %d labels, and only one can be right: %s", len(each), ", ".join(each))
 
 
 def name_of(images: Any, position: int) -> str:

@@ -11,12 +11,13 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from cnaps.adaptation.alignment import coarse_mismatch, fine_mismatch, plain_mismatch
+from cnaps.adaptation.alignment import coarse_mismatch, fine_mismatch
 
 # These are mismatches, chosen on made-up bursts of the training and validation domains.
-_SAME_SCENE, _SIMILAR = -3.3, -1.0
+_SAME_SCENE, _SIMILAR = -3.9, -1.0
 # A looser match counts too, if it is this far below what is usual in the class.
 _STANDS_OUT = 2.0
+_STRICTER = 0.4
 _CANDIDATES = 2
 _LONGEST_BURST = 15
 # All pairs of a batch are compared, so its size bounds the time and memory for each image.
@@ -37,7 +38,7 @@ def find_scenes(grey: Tensor, columns: Tensor) -> Tensor:
     return scenes
 
 
-def _scenes(grey: Tensor, columns: Tensor) -> Tensor:
+def _scenes(grey: Tensor, columns: Tensor, limit: float = _SAME_SCENE) -> Tensor:
     one_way, windows = coarse_mismatch(grey)
     coarse = one_way.minimum(one_way.T)
     links = _standing_out(coarse, columns)
@@ -49,14 +50,27 @@ def _scenes(grey: Tensor, columns: Tensor) -> Tensor:
         first, second = growing[:, None].expand_as(second)[best < _SIMILAR], second[best < _SIMILAR]
         if not len(first):
             break
-        matches = fine_mismatch(grey, first, second, windows[first, second]) < _SAME_SCENE
+        matches = fine_mismatch(grey, first, second, windows[first, second]) < limit
         links[first[matches], second[matches]] = True
         scenes = _components(links)
         growing = torch.isin(scenes, scenes[first[matches]]).nonzero()[:, 0]
+    sizes = columns.bincount()
     for scene in (scenes.bincount() > 1).nonzero():
-        if _is_backdrop(inside := scenes == scene, grey, columns):
-            finer = _components(_standing_out(coarse[inside][:, inside], columns[inside]))
-            scenes[inside] = scenes.max() + 1 + finer
+        members = (scenes == scene).nonzero()[:, 0]
+        counts = columns[members].bincount(minlength=len(sizes))
+        if len(members) <= _LONGEST_BURST and (2 * counts <= sizes).all():
+            continue
+        if counts.count_nonzero() > 1:
+            # A look that several classes share, as under a fixed camera, gives no label away.
+            finer = _components(_standing_out(coarse[members][:, members], columns[members]))
+        else:
+            first, second = members[:-1], members[1:]
+            steps = fine_mismatch(grey, first, second, windows[first, second])
+            if limit < _SAME_SCENE or steps.median() < _SAME_SCENE:
+                continue
+            # Most frames of a burst match the next. This is a tight class, such as neat handwriting.
+            finer = _scenes(grey[members], columns[members], _SAME_SCENE - _STRICTER)
+        scenes[members] = scenes.max() + 1 + finer
     return scenes
 
 
@@ -71,18 +85,3 @@ def _standing_out(mismatch: Tensor, columns: Tensor) -> Tensor:
     # The upper median, since half of an image's classmates may be its own burst.
     limits = -(-mismatch).masked_fill(~classmates, torch.nan).nanmedian(1).values - _STANDS_OUT
     return mismatch < limits.minimum(limits[:, None])
-
-
-def _is_backdrop(inside: Tensor, grey: Tensor, columns: Tensor) -> bool:
-    """Whether these look-alikes, bool [N], are different things under one fixed camera, and no burst.
-
-    They are many, and other classes share the look. It then gives no label away, and new images will have it.
-    """
-    counts, sizes = columns[inside].bincount(minlength=int(columns.max()) + 1), columns.bincount()
-    if counts.sum() <= _LONGEST_BURST and (2 * counts <= sizes).all():
-        return False
-    if counts.count_nonzero() > 1:
-        return True
-    # The other classes may differ by something large. Then it takes a camera that has not moved at all.
-    usual = plain_mismatch(grey[inside], grey).median(0).values
-    return bool(usual[inside].median() < _SAME_SCENE and (usual[counts[columns] == 0] < _SIMILAR).any())

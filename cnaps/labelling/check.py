@@ -27,6 +27,7 @@ class Check:
         columns: Their true classes, [n].
         positions: Their positions in the support set, [n].
         suspects: The positions of the examples that look mislabelled, most suspect first.
+        groups: How many groups the n examples are in.
         paths: The support set's images. A saved classifier has none.
     """
 
@@ -34,6 +35,7 @@ class Check:
     probs: np.ndarray
     columns: np.ndarray
     positions: np.ndarray
+    groups: int
     suspects: Sequence[int] = ()
     paths: Sequence[object] = ()
 
@@ -41,7 +43,10 @@ class Check:
     def of(cls, classifier: AnyClassifier, paths: Sequence[object] = ()) -> Self:
         held_out = classifier.held_out
         arrays = held_out.log_probs.exp().numpy(), held_out.columns.numpy(), held_out.positions.numpy()
-        return cls(list(map(str, classifier.classes)), *arrays, held_out.suspects() if paths else (), paths)
+        groups = int(held_out.shots[held_out.columns.unique()].sum())
+        return cls(
+            list(map(str, classifier.classes)), *arrays, groups, held_out.suspects() if paths else (), paths
+        )
 
     @property
     def is_right(self) -> np.ndarray:
@@ -67,7 +72,7 @@ class Check:
         classes = self.classes
         if not len(self.columns):
             return "Leave-one-out accuracy: unknown, since every class has only one example or group."
-        lines = [f"Leave-one-out accuracy: {with_interval(self.is_right, ' examples')}"]
+        lines = [f"Leave-one-out accuracy: {with_interval(self.is_right, ' examples', self.groups)}"]
         if alone := [name for column, name in enumerate(classes) if column not in self.columns]:
             lines.append(f"Not checked, with only one example or group: {some_of(alone)}")
         answers = np.stack([self.columns, self.probs.argmax(1)], 1)[~self.is_right]
@@ -98,12 +103,14 @@ def share(flags: np.ndarray, unit: str = "") -> str:
     return f"{flags.mean():.1%} ({flags.sum():,} of {len(flags):,}{unit})"
 
 
-def with_interval(flags: np.ndarray, unit: str = "") -> str:
-    low, high = wilson_interval(int(flags.sum()), len(flags))
+def with_interval(flags: np.ndarray, unit: str = "", groups: int | None = None) -> str:
+    """The frames of a burst are right or wrong together, so the interval counts `groups`, if given."""
+    total = groups or len(flags)
+    low, high = wilson_interval(flags.mean() * total, total)
     return f"{share(flags, unit)}, 95% interval {low:.1%} to {high:.1%}"
 
 
-def wilson_interval(right: int, total: int) -> tuple[float, float]:
+def wilson_interval(right: float, total: int) -> tuple[float, float]:
     """The 95% interval of a share. Unlike two standard errors, it has a width at 0% and at 100%."""
     centre = right + _Z_95**2 / 2
     half = _Z_95 * math.sqrt(right * (total - right) / total + _Z_95**2 / 4)

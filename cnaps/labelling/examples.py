@@ -138,13 +138,19 @@ def read_examples(sources: Sequence[Path], hints: Hints, skip_corrupt: bool = Fa
         labelled = read_source(source, hints, skip_corrupt=skip_corrupt, to_learn_from=True)
         descriptions.append(labelled.description)
         groups: Sequence[str | None] = labelled.groups or [None] * len(labelled.images)
-        entries, changed = {}, []
+        entries, changed, said = {}, [], dict[str, tuple[str, str]]()
         for index, (image, given, group) in enumerate(
             zip(labelled.images, labelled.labels, groups, strict=True)
         ):
             label, key, content = spellings.get(as_seen(given), given), identity(image), content_of(image)
             is_listed = source.is_file() and (image.path is not None or source.suffix.lower() == ".csv")
             example = Example(image, label, content, group, position, source, is_listed)
+            # Relabelling would hide this from `adapt`, which names the others.
+            name, first = said.setdefault(content or key, (image.name, label))
+            if first != label and keys_by_content[content or key]:
+                raise DataError(
+                    f"{source} gives one picture two labels: {name} is {first}, {image} is {label}"
+                )
             for same in keys_by_content[content or key]:
                 changed += [f"{found[same].image} ({found[same].label} is now {label})"] * (
                     found[same].label != label

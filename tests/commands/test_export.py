@@ -59,7 +59,7 @@ def assert_matches(file, classifier, birds, batches=(1, 3)):
         expected = classifier.predict(paths)
         np.testing.assert_allclose(probs, expected.probs, atol=1e-4, rtol=0)
         assert (novelty > threshold).tolist() == expected.unknown(0.05).tolist()
-        np.testing.assert_allclose(novelty, expected.novelty, atol=1e-4, rtol=0)
+        np.testing.assert_allclose(novelty, expected.plain_novelty, atol=1e-4, rtol=0)
 
 
 def test_the_command_writes_one_quiet_file(tmp_path, tiny_resnet, examples, birds, capfd, caplog):

@@ -84,7 +84,7 @@ def test_a_path_gives_the_cpus_answers(new_model, device, there, path):
 def test_a_shipped_model_at_the_default_precision_with_an_early_exit(device, there):
     def labelled(model):
         model.image_size, model.fast = 128, True
-        classifier = model.adapt(*glyphs([5] * 3, 0, 1))
+        classifier = model.adapt(*glyphs([5] * 3, 0, 2))
         assert classifier.early_exit
         return classifier.predict(glyphs([4] * 3, 100, 1)[0]).probs
 

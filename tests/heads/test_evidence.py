@@ -140,11 +140,11 @@ def test_the_pile_deforms_the_kernel_by_its_graph():
     for i in range(20):
         for j in F.cosine_similarity(features[i], features).argsort(descending=True)[1:5]:
             edges[[i, j], [j, i]] += 0.5 * (min(i, j) >= 3 or columns[i] == columns[j])
-    laplacian = (edges.sum(1).diag() - edges) * 2 / 4
+    laplacian = (edges.sum(1).diag() - edges) * 2 / 4 * 17 / 30  # faded, under ten images a class
     kernel = gram - gram @ torch.inverse(torch.eye(20) + laplacian @ gram) @ laplacian @ gram
     kernel, labels = kernel / kernel.diagonal()[:3].mean(), targets - 1 / 3
     noise = NOISE * features[:3].square().sum(1).mean()
-    weights = smoothed_ridge(lambda: features.split(7, 1), labels, targets, guesses, noise).weights
+    weights = smoothed_ridge(lambda: features.split(7, 1), labels, targets, guesses, noise)
     close(features @ weights, kernel[:, :3] @ torch.inverse(kernel[:3, :3] + NOISE * torch.eye(3)) @ labels)
 
 

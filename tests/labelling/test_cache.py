@@ -101,8 +101,9 @@ def test_the_key_is_the_content_and_not_the_name(cnaps, embedded, table):
     Path("photos/dog").rename("photos/moved")
     shutil.copy2("spare/fox/4.png", "photos/cat/0.png")
     embedded.clear()
+    before = table("labels.csv")[0]
     cnaps(PREDICT)
-    assert sum(embedded) == 1 and table("labels.csv")[0]["unknown"] == "true"
+    assert sum(embedded) == 1 and float(table("labels.csv")[0]["novelty"]) > 2 * float(before["novelty"])
 
 
 def test_fast_features_have_their_own_keys_and_a_classifier_keeps_its_mode(cnaps, embedded, table):

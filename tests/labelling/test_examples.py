@@ -152,7 +152,7 @@ def test_a_later_source_may_respell_a_whole_class(project):
 
 
 @pytest.mark.parametrize("make", [shutil.copy, lambda old, new: Path(new).symlink_to(Path(old).absolute())])
-@pytest.mark.parametrize("sources", ["examples", "listed.csv", "spare examples", "examples listed.csv"])
+@pytest.mark.parametrize("sources", ["examples", "listed.csv", "spare examples"])
 def test_a_picture_with_two_labels_is_named_until_a_later_source_settles_it(cnaps, caplog, make, sources):
     make("examples/cat/4.png", "examples/dog/other.png")
     shutil.copy("examples/cat/4.png", "third.png")
@@ -164,6 +164,13 @@ def test_a_picture_with_two_labels_is_named_until_a_later_source_settles_it(cnap
     Path("fixes.csv").write_text("path,label\nthird.png,cat")
     cnaps(f"predict --support {sources} fixes.csv")
     assert "has 2 labels" not in caplog.text
+
+
+def test_a_correction_that_contradicts_itself_is_refused(project):
+    shutil.copy("examples/cat/4.png", "third.png")
+    Path("listed.csv").write_text("path,label\nexamples/cat/4.png,cat\nthird.png,dog")
+    with pytest.raises(ValueError, match="4.png is cat, .*third.png is dog"):
+        read("examples", "listed.csv")
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_each_query_is_copied_by_its_given_or_predicted_label(cnaps, table):
     )
     Path("photos/broken.png").write_text("no image")
     before = files("photos")
-    assert "Left out of the table: 2 queries" in cnaps(f"{SORT} sorted")
+    assert "Left out of the table: 2 queries" in cnaps(f"{SORT} sorted --unknown_rate 0.2")
     rows, copies = table("labels.csv")[1:], files("sorted")
     assert len(rows) == 14 and files("photos") == before and len(copies) == 16
     folder_of = {content: Path(name).parts[0] for name, content in copies.items()}
