@@ -118,8 +118,8 @@ def test_the_mouse_selects_many_and_the_next_page_keeps_the_corrections(cnaps, v
     assert saved(page) == dict.fromkeys(order, "dog") | first
 
 
-def test_an_image_is_enlarged_beside_its_nearest_examples_and_the_truth_is_a_matrix(cnaps, visit):
-    cnaps(PREDICT.replace("--heat_maps 0", "--truth photos --unknown_rate 0.2"))
+def test_an_image_is_enlarged_beside_its_nearest_examples_and_the_truth_is_a_matrix(cnaps, visit, table):
+    cnaps(PREDICT.replace("--heat_maps 0", "--truth photos"))
     page = visit()
     page.locator("#grid figure[title$='dog/2.png']").dblclick()
     expect(page.locator("#heat")).to_have_text("Evidence for dog")
@@ -135,10 +135,12 @@ def test_an_image_is_enlarged_beside_its_nearest_examples_and_the_truth_is_a_mat
         ("#confusion [title='dog taken for dog: 4']", "dog"),
         ("#confusion [title=emu]", "emu"),
         ("[data-view=wrong]", "fox"),
-        ("[data-view=unknown]", "fox"),
     ):
         page.locator(target).click()
         expect(page.locator("#grid .truth")).to_have_text([f"true: {name}"] * 4)
+    page.locator("[data-view=unknown]").click()
+    flagged = sum(row["unknown"] == "true" for row in table("labels.csv"))
+    expect(page.locator("#grid .truth")).to_have_text(["true: fox"] * flagged)
     for width in (360, 1300):
         page.set_viewport_size({"width": width, "height": 700})
         page.evaluate("scrollTo(0, 0)")
