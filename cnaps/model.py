@@ -84,6 +84,7 @@ class CNAPs(nn.Module, HubMixin):
     Attributes:
         precision: "float32", "bfloat16", or "auto" for bfloat16 on CUDA only. Heads stay in float32.
         cache: Keeps features between calls, if one is assigned.
+        trained_on: What training recorded of its data, as JSON values. It is saved with the model.
 
     Raises:
         ValueError: If a part is unknown, or doesn't suit the backbone.
@@ -138,6 +139,7 @@ class CNAPs(nn.Module, HubMixin):
         self.precision: Precision = "auto"
         self.calibration = Calibration()
         self.cache: FeatureCache | None = None
+        self.trained_on: dict[str, Any] = {}
         self._chunks: Chunks | None = None
         self._on_episodes = False
         self._fast: FastVersions | None = None
@@ -507,18 +509,20 @@ class CNAPs(nn.Module, HubMixin):
         return parts | {"Image size": f"{self.image_size} pixels"}
 
     def _settings(self) -> Header:
-        """All that decides the answers beside the tensors."""
+        """All that decides the answers beside the tensors, and what the model was trained on."""
+        optional = {"fallback": self.architecture.has_fallback, "trained_on": self.trained_on}
         return {
             "preprocessing": asdict(replace(self.preprocessing, draft=False)),
             "noise": self.noise.to_dict(),
             "calibration": asdict(self.calibration),
             "swag": self.swag and self.swag.names,
-        } | ({"fallback": True} if self.architecture.has_fallback else {})
+        } | {key: value for key, value in optional.items() if value}
 
     def _take_settings(self, settings: Header, tensors: Tensors) -> None:
         """The inverse of `_settings`. It also makes room for the optional parts that `tensors` hold."""
         self.swag = WeightPosterior.stored(settings, tensors, next(self.backbone.parameters()))
         self.architecture = self.architecture.with_fallback(settings.get("fallback", False))
+        self.trained_on = dict(settings.get("trained_on", {}))
         self.preprocessing = replace(Preprocessing(**settings["preprocessing"]), draft=self.fast)
         self.noise, self.calibration = (
             Noise.from_dict(settings["noise"]),
