@@ -24,6 +24,8 @@ Hierarchy = Literal["flat", "two-level", "dag"]
 class Store(ABC):
     """Images by integer key. A store must survive pickling and forking."""
 
+    decodes = True  # whether `sign` has to decode the image
+
     @abstractmethod
     def image(self, key: int) -> Image.Image:
         """The image as RGB, or a `DataError` that says where it is."""
@@ -64,6 +66,14 @@ class Store(ABC):
         """What copies share and other images rarely do. A store may have one that costs no decoding."""
         return self.digest(key)
 
+    def sign(self, key: int) -> object:
+        """A plain value that changes with the image's content, and not with its name or place."""
+        return self.fingerprint(key)
+
+    def listed(self, key: int) -> object:
+        """What is known of the image without reading it, and stays the same when the source moves."""
+        return None
+
     @cached_property
     def _digests(self) -> dict[int, bytes | None]:
         return {}
@@ -74,6 +84,7 @@ class ChainStore(Store):
 
     def __init__(self, stores: Sequence[Store], sizes: Iterable[int]) -> None:
         self._stores, self.starts = stores, [0, *accumulate(sizes)]
+        self.decodes = any(store.decodes for store in stores)
 
     def image(self, key: int) -> Image.Image:
         store, inner = self._find(key)
@@ -97,6 +108,14 @@ class ChainStore(Store):
     def fingerprint(self, key: int) -> Hashable:
         store, inner = self._find(key)
         return store.fingerprint(inner)
+
+    def sign(self, key: int) -> object:
+        store, inner = self._find(key)
+        return store.sign(inner)
+
+    def listed(self, key: int) -> object:
+        store, inner = self._find(key)
+        return store.listed(inner)
 
     def _find(self, key: int) -> tuple[Store, int]:
         number = bisect_right(self.starts, key) - 1

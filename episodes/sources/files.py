@@ -12,11 +12,13 @@ from PIL import Image
 from episodes.catalog import Catalog, ClassEntry, Store
 from episodes.hints import Hints
 from episodes.images import LazyImage, read_image
-from episodes.naming import SPLITS
+from episodes.naming import SPLITS, composed
 from episodes.sources.packed import PACKED_IMAGE, read_packed
 
 
 class FileStore(Store):
+    decodes = False
+
     def __init__(self, paths: Sequence[str | Path], hints: Hints | None = None) -> None:
         self._hints = hints or Hints()
         self._packed: dict[str, Store] = {}
@@ -47,6 +49,25 @@ class FileStore(Store):
                         file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
                         return zlib.crc32(file.read().rpartition(b"\xff\xda")[2])
         return self.digest(key)
+
+    def sign(self, key: int) -> object:
+        """The size, and some bytes from the middle and the end."""
+        path = self.lazy(key).path
+        with suppress(OSError):
+            if path and path.is_file():
+                with path.open("rb") as file:
+                    size = file.seek(0, os.SEEK_END)
+                    file.seek(max(0, size // 2 - 4096))
+                    middle = file.read(8192)
+                    file.seek(max(0, size - 1024))
+                    return size, zlib.crc32(middle + file.read())
+        return self.digest(key)
+
+    def listed(self, key: int) -> object:
+        path = Path(self.locate(key))
+        with suppress(OSError):
+            return composed(path.name), path.stat().st_size
+        return None
 
     def files(self) -> Iterable[str]:
         names = map(os.fsdecode, self._paths)

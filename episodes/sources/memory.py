@@ -47,6 +47,10 @@ class ItemStore(Store):
     def lazy(self, key: int) -> LazyImage:
         return replace(super().lazy(key), hints=self._hints)  # a classifier takes its range from these
 
+    def sign(self, key: int) -> object:
+        self._digests.pop(key, None)  # the items are the caller's, and may have changed
+        return self.digest(key)
+
     def files(self) -> Iterable[str]:
         return _files_behind(self._items)
 

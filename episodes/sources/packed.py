@@ -25,6 +25,8 @@ PACKED_IMAGE = re.compile(r"(.+\.(?:h5|hdf5)), image (\d{1,18})", re.IGNORECASE)
 
 
 class PackedStore(Store):
+    decodes = False
+
     def __init__(self, path: Path, size: int, resize: str, checksums: np.ndarray) -> None:
         self._path, self._size, self._resize, self._checksums = path, size, resize, checksums
         self._stamp = _stamp(path)
@@ -45,6 +47,8 @@ class PackedStore(Store):
 
     def fingerprint(self, key: int) -> int:
         return int(self._checksums[key])
+
+    listed = fingerprint
 
     def pixels(self, keys: Sequence[int], size: int, resize: str) -> torch.Tensor:
         if (size, resize) != (self._size, self._resize) and not self._warned:

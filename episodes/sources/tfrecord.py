@@ -2,6 +2,7 @@
 
 import struct
 from array import array
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -13,7 +14,7 @@ from PIL import Image
 from episodes.catalog import Store
 from episodes.errors import DataError
 from episodes.hints import Hints
-from episodes.images import decode
+from episodes.images import LazyImage, decode
 
 _HEADER = struct.Struct("<QI")  # the payload's length, and the checksum of that length
 _FOOTER = 4  # the payload's checksum
@@ -22,6 +23,8 @@ _STRIDE = 32  # one offset in this many is kept: all of Quick Draw's 50 million 
 
 class RecordFile(Store):
     """The file is open only during a read, so any number of these cost one descriptor."""
+
+    decodes = False
 
     def __init__(self, path: Path, hints: Hints) -> None:
         self.path, self._hints = path, hints
@@ -33,6 +36,12 @@ class RecordFile(Store):
 
     def locate(self, key: int) -> str:
         return f"{self.path}, record {key}"
+
+    def lazy(self, key: int) -> LazyImage:
+        return replace(super().lazy(key), hints=self._hints)
+
+    def listed(self, key: int) -> int | None:
+        return None if key else self.path.stat().st_size
 
     def files(self) -> list[str]:
         return [str(self.path)]
