@@ -48,7 +48,7 @@ from cnaps.storage import container, migrations, models, original
 from cnaps.storage.container import Header, Tensors, under
 from cnaps.task import Task
 from cnaps.uncertainty.calibration import Calibration
-from cnaps.uncertainty.methods import Dropout, Posterior
+from cnaps.uncertainty.methods import Dropout, Posterior, Readapting
 from cnaps.uncertainty.noise import Noise
 from cnaps.uncertainty.posterior import Redrawing, WeightPosterior, has_posterior
 from cnaps.uncertainty.selection import check_count, first_picks, is_embedded
@@ -78,7 +78,8 @@ class CNAPs(nn.Module, HubMixin):
             adds a last 0, which declines the FiLM where it does harm.
         arguments: The parts' own arguments by role, such as {"set_encoder": {"hidden": 32}}.
         image_size: The side that images are resized to. By default it suits the backbone.
-        noise: The Monte Carlo method that sampling uses unless it is given another.
+        noise: The Monte Carlo method that sampling uses unless it is given another. One that you give
+            is also on in train mode, as `nn.Dropout` is. `adapt` and `predict` ignore the mode.
         seed: Seeds the initial weights.
 
     Attributes:
@@ -140,14 +141,14 @@ class CNAPs(nn.Module, HubMixin):
         self.calibration = Calibration()
         self.cache: FeatureCache | None = None
         self.trained_on: dict[str, Any] = {}
-        self._chunks: Chunks | None = None
-        self._on_episodes = False
+        self._recomputes = self._on_episodes = False
         self._fast: FastVersions | None = None
 
         parts = assembly.assemble(self.architecture, self.backbone, seed, given)
         self.feature_adaptation_network, self.set_encoder, self.taps, self.head, self.blend_weights = parts
         self.swag: WeightPosterior | None = None
-        self.noise = noise or (Posterior() if has_posterior(self) else Dropout())
+        self._noise = noise or (Posterior() if has_posterior(self) else Dropout())
+        self._noise_is_given = noise is not None
         self.to(next(self.backbone.parameters()))
 
     @without_autocast()
@@ -161,13 +162,16 @@ class CNAPs(nn.Module, HubMixin):
         steps: int = 0,
         pile: Images | None = None,
         seed: int = 0,
+        lite: int | None = None,
     ) -> Task:
-        """The differentiable task of a support set. It takes the arguments of `adapt`, which calls it.
+        """The differentiable task of a support set. Its arguments are as in `adapt` and `forward`.
 
         Everything that adapts goes through this method, so a subclass can override it.
         """
         if not isinstance(steps, Integral):
             raise ValueError(f"steps must be a whole number, not {steps!r}")
+        if not isinstance(lite, Integral | None):
+            raise ValueError(f"lite must be a whole number of support images, not {lite!r}")
         check_limits({"steps": steps, "seed": seed})
         support, labels, own_groups = labelled_batch(support, labels)
         pixels, pile = self.pixels(support, reused=True), None if pile is None else as_batch(pile)
@@ -179,7 +183,7 @@ class CNAPs(nn.Module, HubMixin):
         # Tensors from inference mode can't take part in gradient steps.
         inference, gradients = torch.is_inference_mode_enabled() and not steps, torch.is_grad_enabled()
         with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
-            task = self._one_pass(pixels, labels, declared, names, preprocessing)
+            task = self._one_pass(pixels, labels, declared, names, preprocessing, lite)
             if task.support and task.support.origins:
                 name_contradictions(task.support.origins.contradictions, support, labels)
             task = task.after_steps(steps, seed) if steps else task
@@ -231,23 +235,28 @@ class CNAPs(nn.Module, HubMixin):
         query: Images,
         samples: int = 1,
         seed: int | None = None,
+        *,
+        lite: int | None = None,
     ) -> Tensor:
         """Adapt to a support set and answer queries, differentiably.
 
         Args:
             support: N images, with N `support_labels`.
             query: Q images.
-            samples: Above 1, the model's noise is on.
+            samples: Above 1, the model's noise is on. A noise that you gave is on in train mode too.
             seed: Picks that noise. By default each call draws anew from torch's generator.
+            lite: Back-propagate through this many random support images only (LITE). The logits stay the
+                same, the gradient is unbiased, and a large support set takes little memory.
 
         Returns:
             Logits [samples, Q, way], with the classes in sorted order.
         """
         check_limits({"samples": samples, "seed": seed})
-        task = self.condition(support, support_labels)
-        if samples == 1:
+        options: dict[str, Any] = {} if lite is None else {"lite": lite}
+        task = self.condition(support, support_labels, **options)
+        if samples == 1 and not (self.training and self.trains_with_noise):
             return task.logits(query)[None]
-        return task.sample(query, samples, int(torch.randint(2**62, ())) if seed is None else seed)
+        return task.sample(query, samples, seed)
 
     @torch.no_grad()
     def embed(self, images: Images) -> Tensor:
@@ -390,20 +399,38 @@ class CNAPs(nn.Module, HubMixin):
         self.architecture = self.architecture.with_fallback(True) if on else always
 
     @property
+    def noise(self) -> Noise:
+        """The Monte Carlo method. Assigning another than the default counts as giving it."""
+        return self._noise
+
+    @noise.setter
+    def noise(self, noise: Noise) -> None:
+        if noise != self._noise:
+            self._noise, self._noise_is_given = noise, noise != Dropout()
+
+    @property
+    def trains_with_noise(self) -> bool:
+        """Whether the noise is on in train mode with one sample: it was given, and perturbs layers."""
+        return self._noise_is_given and self.noise.rate > 0 and not isinstance(self.noise, Readapting)
+
+    @property
     def is_frozen(self) -> bool:
         """Whether an image's features are the same in every task."""
         return self.set_encoder is None and not self.blend_weights and not self.head.tunes_backbone
 
     @contextmanager
-    def running(self, chunks: Chunks | None = None, image_size: int | None = None) -> Iterator[None]:
-        """For training: tasks that are made inside have these chunks and this size, and keep their copies."""
-        kept = self._chunks, self.preprocessing, self._on_episodes
-        self._chunks, self._on_episodes = chunks or self._chunks, True
+    def running(self, image_size: int | None = None, recompute: bool = False) -> Iterator[None]:
+        """For training: tasks that are made inside have this size, and keep their copies.
+
+        These are no arguments of `condition`, since they must also hold where an override passes on none.
+        """
+        kept = self._recomputes, self.preprocessing, self._on_episodes
+        self._recomputes, self._on_episodes = recompute, True
         self.preprocessing = replace(self.preprocessing, image_size=image_size or self.image_size)
         try:
             yield
         finally:
-            self._chunks, self.preprocessing, self._on_episodes = kept
+            self._recomputes, self.preprocessing, self._on_episodes = kept
 
     def pixels(self, images: Images, reused: bool = False) -> Pixels:
         return Pixels(images, self.preprocessing, next(self.backbone.parameters()), reused)
@@ -415,6 +442,7 @@ class CNAPs(nn.Module, HubMixin):
         declared: list[Declared],
         names: Names,
         preprocessing: Preprocessing,
+        lite: int | None,
     ) -> Task:
         """Support set → z_G → FiLM → features → head."""
         classes, targets = one_hot(labels, pixels)
@@ -431,7 +459,7 @@ class CNAPs(nn.Module, HubMixin):
             )
             if origins.copies:
                 pixels, targets = pixels.select(origins.positions), targets[origins.positions]
-        examples, cache = self._examples(pixels, targets), self._usable_cache()
+        examples, cache = self._examples(pixels, targets, lite), self._usable_cache()
         examples.groups = None if groups is None else groups.to(examples.targets.device)
 
         z = None if encoder is None else encoder.summarise(examples).flatten()
@@ -467,9 +495,9 @@ class CNAPs(nn.Module, HubMixin):
             raise ValueError("a feature adaptation network needs a set_encoder: build with adaptation='film'")
         return None if encoder is None else as_encoder(encoder), generator, head
 
-    def _examples(self, pixels: Pixels, targets: Tensor) -> SupportSet:
-        chunks, half, cache = self._chunks or Chunks(self.chunk_size), self._half(), self._usable_cache()
-        backbone = self._running_backbone()
+    def _examples(self, pixels: Pixels, targets: Tensor, lite: int | None = None) -> SupportSet:
+        chunks = Chunks(self.chunk_size, self._recomputes, lite)
+        backbone, half, cache = self._running_backbone(), self._half(), self._usable_cache()
         return SupportSet(
             pixels,
             targets.to(next(backbone.parameters())),
@@ -511,6 +539,7 @@ class CNAPs(nn.Module, HubMixin):
     def _settings(self) -> Header:
         """All that decides the answers beside the tensors, and what the model was trained on."""
         optional = {"fallback": self.architecture.has_fallback, "trained_on": self.trained_on}
+        optional["trains_with_noise"] = self.trains_with_noise
         return {
             "preprocessing": asdict(replace(self.preprocessing, draft=False)),
             "noise": self.noise.to_dict(),
@@ -524,10 +553,9 @@ class CNAPs(nn.Module, HubMixin):
         self.architecture = self.architecture.with_fallback(settings.get("fallback", False))
         self.trained_on = dict(settings.get("trained_on", {}))
         self.preprocessing = replace(Preprocessing(**settings["preprocessing"]), draft=self.fast)
-        self.noise, self.calibration = (
-            Noise.from_dict(settings["noise"]),
-            Calibration(**settings["calibration"]),
-        )
+        self._noise = Noise.from_dict(settings["noise"])
+        self._noise_is_given = settings.get("trains_with_noise", False)
+        self.calibration = Calibration(**settings["calibration"])
 
     def _fill(self, header: Header, tensors: Tensors, file: Path) -> None:
         self._take_settings(header, tensors)

@@ -24,20 +24,17 @@ class Chunks:
     Attributes:
         size: Images a chunk.
         recompute: Keep no activations, and run each chunk again in the backward pass. Exact.
-        lite: Back-propagate through this many random images of a set (LITE). Unbiased.
-        generator: Draws LITE's images.
+        lite: Back-propagate through this many random images of a set (LITE). Unbiased. They are drawn
+            from torch's generator.
     """
 
     size: int = 32
     recompute: bool = False
     lite: int | None = None
-    generator: torch.Generator | None = None
 
     def __post_init__(self) -> None:
         if self.size < 1 or (self.lite is not None and self.lite < 1):
             raise ValueError("the chunk size and LITE's number of images must be at least 1")
-        if self.lite is not None and self.generator is None:
-            raise ValueError("LITE needs a generator to draw its images")
 
     @property
     def exact(self) -> "Chunks":
@@ -80,7 +77,7 @@ class Chunks:
 
     def _map_lite(self, function: Callable[[Tensor], Tensor], batch: Batch, kept: int) -> Tensor:
         # Each call draws afresh: nested estimates are unbiased only if they are independent.
-        order = torch.randperm(len(batch), generator=self.generator)
+        order = torch.randperm(len(batch))
         plain = replace(self, lite=None, recompute=kept > self.size)
         chosen = plain.map(function, _Subset(batch, order[:kept]))
         with torch.no_grad():

@@ -1,15 +1,16 @@
 """The loss of one task."""
 
+import inspect
 import math
 from collections.abc import Callable
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cnaps.compute.chunks import Chunks
 from cnaps.config.parts import Part
 from cnaps.config.recipe import Recipe
 from cnaps.model import CNAPs
@@ -94,6 +95,7 @@ class Outcome:
         episode: The task's images and labels.
         samples: Above 1, the model's noise is on.
         seed: Picks that noise.
+        lite: How many support images are back-propagated. By default all.
 
     Attributes:
         logits: The queries' logits [Q, way]. With several samples, the logarithm of their mean probabilities.
@@ -108,21 +110,26 @@ class Outcome:
         torch.Size([6, 3])
     """
 
-    def __init__(self, model: CNAPs, episode: Episode, samples: int = 1, seed: int = 0) -> None:
+    def __init__(
+        self, model: CNAPs, episode: Episode, samples: int = 1, seed: int = 0, lite: int | None = None
+    ) -> None:
         self.model, self.episode = model, episode
+        self._options: dict[str, Any] = {} if lite is None else {"lite": lite}
         given = (episode.support, episode.support_labels, episode.query)
         if has_own_forward(model):
-            self.logits = mean_log_probs(model(*given, samples, seed)) if samples > 1 else model(*given)[0]
-        elif samples > 1:
-            self.logits = mean_log_probs(self.task.sample(episode.query, samples, seed))
+            sampled = model(*given, *((samples, seed) if samples > 1 else ()), **self._options)
+        elif _is_noisy(model, samples):
+            sampled = self.task.sample(episode.query, samples, seed)
         else:
-            self.logits, self.features = self.task.answer(episode.query)
+            logits, self.features = self.task.answer(episode.query)
+            sampled = logits[None]
+        self.logits = mean_log_probs(sampled) if samples > 1 else sampled[0]
         self.labels = Classes.of(episode.support_labels).columns(episode.query_labels).to(self.logits.device)
 
     @cached_property
     def task(self) -> Task:
         """The model conditioned on the support set."""
-        return self.model.condition(self.episode.support, self.episode.support_labels)
+        return self.model.condition(self.episode.support, self.episode.support_labels, **self._options)
 
     @cached_property
     def features(self) -> Tensor:
@@ -139,19 +146,16 @@ def task_loss(
     rng = task_rng(recipe.seed, index, "loss")
     seed, size = int(rng.integers(2**62)), task.support.shape[-1]
     large = (len(task.support) + len(task.query)) * size**2 > _PLAIN_PIXELS
-    chunks = Chunks(
-        model.chunk_size,
-        recompute=recipe.memory == "recompute" or (recipe.memory == "auto" and large),
-        lite=recipe.lite_images if recipe.memory == "lite" else None,
-        generator=torch.Generator().manual_seed(seed),
-    )
-    with model.running(chunks, size):
-        outcome = Outcome(model, task, recipe.samples, seed)
+    lite = recipe.lite_images if recipe.memory == "lite" and _takes_lite(model) else None
+    # Where an override can't be told of LITE, recomputing bounds the memory as well.
+    recompute = large if recipe.memory == "auto" else recipe.memory in ("recompute", "lite") and not lite
+    with model.running(size, recompute):
+        outcome = Outcome(model, task, recipe.samples, seed, lite)
         parts = (part for part in chain(model.modules(), loss.modules()) if hasattr(part, "loss_term"))
         terms = [_scalar(part.loss_term(outcome), f"{type(part).__name__}.loss_term") for part in parts]  # type: ignore[operator]
     answers = [(outcome.logits, outcome.labels)]
     # LITE's scaled gradients are right only for images that stay in the support set.
-    plain = recipe.samples == 1 and chunks.lite is None and not has_own_forward(model)
+    plain = not (lite or _is_noisy(model, recipe.samples) or has_own_forward(model))
     if plain and recipe.resplits and can_be_resplit(model, outcome.task):
         pooled = Pooled.of(outcome.task, outcome.features, task)
         answers += [pooled.answer(*resplit(pooled.columns, rng)) for _ in range(recipe.resplits)]
@@ -165,6 +169,15 @@ def task_loss(
 def mean_log_probs(logits: Tensor) -> Tensor:
     """The logarithm [Q, way] of the mean probabilities of sampled logits [S, Q, way]."""
     return logits.log_softmax(2).logsumexp(0) - math.log(len(logits))
+
+
+def _is_noisy(model: CNAPs, samples: int) -> bool:
+    return samples > 1 or (model.training and model.trains_with_noise)
+
+
+def _takes_lite(model: CNAPs) -> bool:
+    each = (inspect.signature(method).parameters.values() for method in (model.forward, model.condition))
+    return all(any(p.name == "lite" or p.kind is p.VAR_KEYWORD for p in parameters) for parameters in each)
 
 
 def _scalar(value: object, source: str) -> Tensor:

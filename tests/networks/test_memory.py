@@ -6,19 +6,22 @@ import pytest
 import torch
 
 from cnaps.compute.chunks import Chunks
+from cnaps.compute.sharing import view_of
 from tests.networks.helpers import LABELS, VARIANTS, close, differ, images, normal, variant
 
 
 def gradient(model, chunks, labels=LABELS, samples=1):
-    with model.running(chunks):
-        logits = model(images(len(labels)), labels, images(3, 1), samples, seed=0)
+    model = view_of(model)
+    model.chunk_size = chunks.size
+    with model.running(recompute=chunks.recompute):
+        logits = model(images(len(labels)), labels, images(3, 1), samples, seed=0, lite=chunks.lite)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     gradients = torch.autograd.grad(logits, trained, normal(*logits.shape))
     return torch.cat([values.flatten() for values in (logits.detach(), *gradients)])
 
 
 def lite(kept, size=32):
-    return Chunks(size, lite=kept, generator=torch.Generator().manual_seed(0))
+    return Chunks(size, lite=kept)
 
 
 @pytest.mark.parametrize("name", [name for name in VARIANTS if name != "frozen"])
@@ -38,7 +41,7 @@ def test_recomputing_repeats_the_same_noise(request, name):
 def with_orders(monkeypatch, model, orders, chunks, labels):
     """The gradient when LITE's draws come out as `orders`."""
     draws = iter(orders)
-    monkeypatch.setattr(torch, "randperm", lambda count, generator: torch.tensor(next(draws)))
+    monkeypatch.setattr(torch, "randperm", lambda count: torch.tensor(next(draws)))
     return gradient(model, chunks, labels)
 
 
@@ -86,7 +89,7 @@ def test_both_modes_keep_less_for_the_backward_pass(request, name):
     assert max(kept(Chunks(recompute=True)), kept(lite(2))) < kept(Chunks()) / 4
 
 
-@pytest.mark.parametrize("settings", [{"size": 0}, {"lite": 0}, {"lite": 2}])
+@pytest.mark.parametrize("settings", [{"size": 0}, {"lite": 0}])
 def test_bad_settings(settings):
-    with pytest.raises(ValueError, match="at least 1|generator"):
+    with pytest.raises(ValueError, match="at least 1"):
         Chunks(**settings)
