@@ -1,17 +1,58 @@
 """Tasks from elsewhere as episodes, and our datasets for learn2learn, which stays optional."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import cycle
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
-from episodes.batches import as_batch
-from episodes.classes import Classes, as_labels
+from episodes.batches import as_batch, labelled
+from episodes.classes import Classes, as_labels, plain_label
 from episodes.dataset import Dataset
 from episodes.errors import DataError
 from episodes.floats import Normalised
 from episodes.images import check_resize, read_image, resize_all
 from episodes.sampling.episode import Episode, Images
+from episodes.sampling.sequence import Episodes
+
+_FORMS = (
+    "a task must be an Episode, (support, labels, query, labels) with or without easyfsl's class ids, "
+    'torchmeta\'s {"train": (images, labels), "test": (images, labels)}, or learn2learn\'s (images, labels)'
+)
+
+
+class _Endless(map):
+    """Converted tasks that remember that their source has no end."""
+
+
+def is_endless(tasks: Any) -> bool:
+    """Whether the tasks are known to have no end. learn2learn's then claim a length of 1."""
+    if isinstance(tasks, DataLoader):
+        return is_endless(tasks.dataset)
+    if isinstance(tasks, Episodes):
+        return count_tasks(tasks) is None
+    return isinstance(tasks, _Endless | cycle) or getattr(tasks, "num_tasks", None) == -1
+
+
+def check_finite(tasks: Any, purpose: str) -> None:
+    """Refuse tasks that would keep `purpose`, such as "validation", going for ever."""
+    if is_endless(tasks):
+        raise DataError(
+            f"{purpose} tasks need an end: give Episodes a length or a learn2learn task set num_tasks, or "
+            "take some with itertools.islice"
+        )
+
+
+def count_tasks(tasks: Any) -> int | None:
+    """How many episodes `each_episode` will give, or `None` if there is no end or no telling."""
+    if isinstance(tasks, list | tuple):
+        return sum(len(_unbatched(batch)) for batch in tasks)
+    with suppress(TypeError):
+        if isinstance(tasks, Episodes) or not is_endless(tasks):
+            return len(tasks.sampler if isinstance(tasks, DataLoader) and tasks.batch_size else tasks)
+    return None
 
 
 def as_episodes(
@@ -83,15 +124,44 @@ def as_episodes(
             pick(task[0], support), labels[support], pick(task[0], query), labels[query], names, name
         )
 
-    return map(convert, tasks)
+    return (_Endless if is_endless(tasks) else map)(convert, tasks)
 
 
 def each_episode(tasks: Iterable[Any]) -> Iterator[Episode]:
-    """Episodes, from `Episode`s, (support, labels, query, labels) tuples or a learn2learn task set."""
-    return as_episodes(_from_tuple(*t) if isinstance(t, tuple | list) and len(t) == 4 else t for t in tasks)
+    """Episodes, from tasks in any of the `_FORMS`, single or in batches."""
+    if isinstance(tasks, DataLoader) and is_endless(tasks):
+        check_finite(tasks, "a DataLoader's")  # it would stop at the length that they claim
+
+    def singles() -> Iterator[Any]:
+        for batch in tasks:
+            yield from (
+                _from_parts(*t) if isinstance(t, tuple) and len(t) > 2 else t for t in _unbatched(batch)
+            )
+
+    return as_episodes(singles())
 
 
-def _from_tuple(support: Any, labels: Any, query: Any, answers: Any) -> Episode:
+def _unbatched(batch: Any) -> list[Any]:
+    """Single tasks, each an `Episode` or a tuple of two, four or five parts."""
+    if isinstance(batch, Episode):
+        return [batch]
+    if isinstance(batch, Mapping):
+        for keys in (("train", "test"), ("support", "query")):
+            if batch.keys() == set(keys):
+                sides = (batch[key] for key in keys)
+                pairs = (s if isinstance(s, tuple | list) and len(s) == 2 else labelled(s) for s in sides)
+                return _unbatched([part for pair in pairs for part in pair])
+        raise DataError(f"{_FORMS}, and this one has the keys {list(batch)}")
+    if not isinstance(batch, tuple | list):
+        raise DataError(f"{_FORMS}, and this one is a {type(batch).__name__}")
+    if all(isinstance(each, Episode | Mapping) for each in batch):
+        return [task for each in batch for task in _unbatched(each)]
+    if len(batch) not in (2, 4, 5):
+        raise DataError(f"{_FORMS}, and this one has {len(batch)} parts")
+    return list(zip(*batch[:4], strict=True)) if getattr(batch[0], "ndim", 0) == 5 else [tuple(batch)]
+
+
+def _from_parts(support: Any, labels: Any, query: Any, answers: Any, class_ids: Any = None) -> Episode:
     support, labels, query, answers = (
         as_batch(support),
         as_labels(labels),
@@ -102,6 +172,10 @@ def _from_tuple(support: Any, labels: Any, query: Any, answers: Any) -> Episode:
         raise ValueError(f"there are {len(query)} queries but {len(answers)} labels")
     classes = Classes.of(labels)
     names = tuple(map(str, classes.names))
+    if class_ids is not None:
+        if classes.names != list(range(len(class_ids))):
+            raise DataError(f"{_FORMS}, and this one's fifth part has no id for each of the labels 0, 1, ...")
+        names = tuple(str(plain_label(each)) for each in class_ids)
     return Episode(support, classes.columns(labels), query, classes.columns(answers), names, "tasks")
 
 

@@ -1,10 +1,10 @@
 """The tasks of a run, in an order that depends on neither the workers, the ranks nor a resume."""
 
+import logging
 import signal
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +17,10 @@ from cnaps.model import CNAPs
 from cnaps.training.domains import new_domain
 from episodes import Episode, Episodes
 from episodes.batches import as_batch, resized
-from episodes.tasks import each_episode
+from episodes.sampling.seeding import seeded_globals
+from episodes.tasks import count_tasks, each_episode
+
+logger = logging.getLogger("cnaps")
 
 
 def task_rng(seed: int, index: int, purpose: str) -> np.random.Generator:
@@ -29,9 +32,9 @@ def seeded(device: torch.device, seed: int, index: int, purpose: str) -> Iterato
     """Seeds the global generators for a while, since a user's parts may draw from them."""
     number = int(task_rng(seed, index, purpose).integers(2**62))
     # torch.manual_seed would also seed, for good, the devices that aren't forked.
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), ExitStack() as restore:
-        torch.default_generator.manual_seed(number)
+    with seeded_globals(number), ExitStack() as restore:
         if device.type == "cuda":
+            restore.enter_context(torch.random.fork_rng([device]))
             torch.cuda.default_generators[device.index].manual_seed(number)
         elif device.type == "mps":
             restore.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
@@ -64,13 +67,34 @@ class Preparation:
         return replace(episode, support=support, query=query)
 
 
+def possible_steps(tasks: Iterable[Any], recipe: Recipe) -> int:
+    """The recipe's steps, or with a warning the fewer that the tasks are known to last for."""
+    count, per_step = count_tasks(tasks), recipe.tasks_per_step
+    if count is None or count >= recipe.steps * per_step:
+        return recipe.steps
+    if count < per_step:
+        raise ValueError(f"there are too few episodes for one step of {per_step} tasks")
+    logger.warning(
+        f"the {count} episodes last for only {count // per_step} of {recipe.steps} steps: give "
+        f"{recipe.steps * per_step} of them, or a source without an end"
+    )
+    return count // per_step
+
+
 def my_tasks(
     tasks: Iterable[Any], numbers: range, per_step: int, prepare: Preparation, workers: int
 ) -> Generator[Episode, None, None]:
     """This process's share of the tasks with these numbers. It ends early if `tasks` does."""
     if not isinstance(tasks, Episodes):
-        numbered = zip(numbers, islice(each_episode(tasks), numbers.start, None), strict=False)
-        yield from (prepare(task, index) for index, task in numbered if ranks.is_mine(index % per_step))
+        source = each_episode(tasks)
+        for index in range(numbers.stop):
+            # Other libraries' samplers draw from the global generators, which differ by rank and by resume.
+            with seeded(torch.device("cpu"), prepare.seed, index, "source"):
+                drawn = next(source, None)
+            if drawn is None:
+                break
+            if index in numbers and ranks.is_mine(index % per_step):
+                yield prepare(drawn, index)
         return
     loader = DataLoader(
         _Prepared(tasks, prepare),

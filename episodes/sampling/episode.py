@@ -1,15 +1,18 @@
 """An episode, and the plan that it is loaded from."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 from PIL import Image
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 Images = torch.Tensor | list[Image.Image]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # Lightning refuses to cast the tensors of a frozen one
 class Episode:
     """One few-shot task.
 
@@ -34,6 +37,21 @@ class Episode:
     query_labels: torch.Tensor
     classes: tuple[str, ...]
     dataset: str
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
+        """A copy with its tensors on `device`. PIL images stay as they are."""
+        return self._with_tensors(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Self:
+        """A copy with its tensors in pinned memory, as `DataLoader(pin_memory=True)` asks for."""
+        return self._with_tensors(lambda tensor: tensor.pin_memory())
+
+    def _with_tensors(self, change: Callable[[torch.Tensor], Any]) -> Self:
+        return replace(self, **{k: change(v) for k, v in vars(self).items() if isinstance(v, torch.Tensor)})
+
+
+# Episodes differ in size, so a DataLoader's batch of them is a list.
+default_collate_fn_map[Episode] = lambda batch, **_: list(batch)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,18 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch.utils.data import DataLoader
 
 from episodes.dataset import Dataset
 from episodes.errors import DataError
 from episodes.images import check_resize, read_image, resize_all
 from episodes.sampling.episode import Episode, Images, Plan
 from episodes.sampling.protocol import MIN_WAY, Sampler, Shape
+from episodes.sampling.seeding import seeded_globals
+
+_EPOCH = 2**40  # between the numbers of two epochs' first episodes
 
 
 class Episodes(torch.utils.data.Dataset[Episode]):
-    """Episodes by number. `episodes[i]` depends on the arguments and on `i` alone.
+    """Episodes by number. `episodes[i]` depends on the arguments, `set_epoch` and `i` alone.
 
     Neither a group nor copies of one image are ever in both the support set and the queries.
+    Each `for` loop over a train split gets new episodes, and one over any other data gets the same again.
 
     Args:
         datasets: What `open_dataset` or `open_datasets` returned. An episode comes from one of them.
@@ -32,11 +37,11 @@ class Episodes(torch.utils.data.Dataset[Episode]):
         weights: The relative frequency of each dataset. They are equal by default.
         image_size: Gives uint8 tensors `[N, 3, image_size, image_size]`. `None` gives PIL images.
         resize: A method of `resize_image`. `"meta-dataset"` gives the pixels of the original models.
-        augment: A torchvision transform, which gets each PIL image before the resize, or `True`
-            for a mild crop and colour change.
+        augment: A transform, which gets each PIL image before the resize, or `True` for a mild crop and
+            colour change. The global generators of torch, NumPy and `random` are seeded for it.
         max_way: The largest way when `way` is `None`.
         max_support: The largest support set when `shot` is `None`.
-        length: How many episodes there are. `None` means no end, and so no `len`.
+        length: How many episodes an epoch has. `None` means no end, and so no `len`.
 
     Raises:
         DataError: If a dataset has too few classes or images for such episodes.
@@ -47,6 +52,9 @@ class Episodes(torch.utils.data.Dataset[Episode]):
         >>> tasks[0].support.shape
         torch.Size([10, 3, 32, 32])
     """
+
+    _epoch = _loops = 0
+    _has_epochs = False  # as for a subclass that lists its plans
 
     def __init__(
         self,
@@ -84,6 +92,7 @@ class Episodes(torch.utils.data.Dataset[Episode]):
         self._shares = _shares(weights, len(self.datasets))
         self._seed = _whole("seed", seed, 0)
         self._length = None if length is None else _whole("length", length, 0)
+        self._has_epochs = any(dataset.split not in ("valid", "test") for dataset in self.datasets)
         self.image_size = image_size
         self.resize = resize
         self.transform = _mild_augmentation(image_size or 224) if augment is True else augment or None
@@ -97,7 +106,33 @@ class Episodes(torch.utils.data.Dataset[Episode]):
         return self._length != 0
 
     def __iter__(self) -> Iterator[Episode]:
-        return (self[index] for index in (count() if self._length is None else range(self._length)))
+        first = self._loops * _EPOCH
+        self._loops += any(dataset.split == "train" for dataset in self.datasets)
+        for index in count() if self._length is None else range(self._length):
+            yield self._later(index, first)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to that epoch's episodes, as Accelerate does. Valid and test splits keep theirs."""
+        self._epoch, self._loops = _whole("epoch", epoch, 0) if self._has_epochs else 0, 0
+
+    def loader(self, **options: Any) -> DataLoader[Episode]:
+        """A `DataLoader` of single episodes, which are new in each epoch unless the split is valid or test.
+
+        Args:
+            **options: For the `DataLoader`, such as `num_workers` or `pin_memory`.
+
+        Examples:
+            >>> from episodes import Episodes, open_dataset
+            >>> loader = Episodes(open_dataset("birds", "train"), 3, 1, length=2).loader()
+            >>> [len(task.support) for epoch in range(2) for task in loader]
+            [3, 3, 3, 3]
+        """
+        epochs = _Epochs(self, _EPOCH if self._has_epochs else 0)
+        # Batches of one, since Accelerate drops the sampler of a loader that has no batch size.
+        return DataLoader(epochs, sampler=epochs, collate_fn=operator.itemgetter(0), **options)
+
+    def _later(self, index: int, offset: int) -> Episode:
+        return self.load(self._drawn(self._epoch * _EPOCH + offset + index)) if offset else self[index]
 
     def __getitem__(self, index: int) -> Episode:
         return self.load(self.plan(index))
@@ -114,6 +149,9 @@ class Episodes(torch.utils.data.Dataset[Episode]):
             number += self._length
         if number < 0 or (self._length is not None and number >= self._length):
             raise IndexError(f"there is no episode {index}")
+        return self._drawn(self._epoch * _EPOCH + number)
+
+    def _drawn(self, number: int) -> Plan:
         rng = self._rng(number, stream=0)
         dataset = int(rng.choice(len(self.datasets), p=self._shares))
         class_ids, support, query = self._samplers[dataset].draw(rng)
@@ -140,14 +178,34 @@ class Episodes(torch.utils.data.Dataset[Episode]):
     def _images(self, plan: Plan, ids: np.ndarray, stream: int) -> Images:
         if self.transform is None or len(ids) == 0:
             return self.read(plan.dataset, ids)
-        # torchvision takes no generator, so the global one is borrowed and put back as it was.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(self._rng(plan.index, stream).integers(2**63)))
+        with seeded_globals(int(self._rng(plan.index, stream).integers(2**63))):
             images = [read_image(self.transform(self.datasets[plan.dataset][index][0])) for index in ids]
         return resize_all(images, self.image_size, self.resize)
 
     def _rng(self, index: int, stream: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=(stream, index)))
+
+
+class _Epochs(torch.utils.data.Dataset[Episode], torch.utils.data.Sampler[int]):
+    """A loader's sampler and dataset. The epoch is part of each number, so that workers keep no state."""
+
+    def __init__(self, episodes: Episodes, stride: int) -> None:
+        self._episodes, self._stride, self._length, self._epoch = episodes, stride, len(episodes), 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[int]:
+        first = self._epoch * self._stride
+        self._epoch += 1
+        yield from range(first, first + self._length)
+
+    def __getitem__(self, number: int) -> Episode:
+        index = number % _EPOCH
+        return self._episodes._later(index, number - index)  # noqa: SLF001
 
 
 def _mild_augmentation(size: int) -> Any:
