@@ -1,6 +1,6 @@
 """Tasks from elsewhere as episodes, and our datasets for learn2learn, which stays optional."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import cycle
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from episodes.batches import as_batch, labelled
+from episodes.batches import as_batch
 from episodes.classes import Classes, as_labels, plain_label
 from episodes.dataset import Dataset
 from episodes.errors import DataError
@@ -134,9 +134,8 @@ def each_episode(tasks: Iterable[Any]) -> Iterator[Episode]:
 
     def singles() -> Iterator[Any]:
         for batch in tasks:
-            yield from (
-                _from_parts(*t) if isinstance(t, tuple) and len(t) > 2 else t for t in _unbatched(batch)
-            )
+            for task in _unbatched(batch):
+                yield task if isinstance(task, Episode) or len(task) == 2 else _from_parts(*task)
 
     return as_episodes(singles())
 
@@ -148,9 +147,7 @@ def _unbatched(batch: Any) -> list[Any]:
     if isinstance(batch, Mapping):
         for keys in (("train", "test"), ("support", "query")):
             if batch.keys() == set(keys):
-                sides = (batch[key] for key in keys)
-                pairs = (s if isinstance(s, tuple | list) and len(s) == 2 else labelled(s) for s in sides)
-                return _unbatched([part for pair in pairs for part in pair])
+                return _unbatched([part for key in keys for part in _pair(batch[key], key)])
         raise DataError(f"{_FORMS}, and this one has the keys {list(batch)}")
     if not isinstance(batch, tuple | list):
         raise DataError(f"{_FORMS}, and this one is a {type(batch).__name__}")
@@ -159,6 +156,14 @@ def _unbatched(batch: Any) -> list[Any]:
     if len(batch) not in (2, 4, 5):
         raise DataError(f"{_FORMS}, and this one has {len(batch)} parts")
     return list(zip(*batch[:4], strict=True)) if getattr(batch[0], "ndim", 0) == 5 else [tuple(batch)]
+
+
+def _pair(side: Any, key: str) -> Sequence[Any]:
+    """Images and labels. Until a loader collates them, torchmeta keeps them as a dataset."""
+    pair = list(zip(*side, strict=True)) if isinstance(side, torch.utils.data.Dataset) else side  # type: ignore[misc]
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise DataError(f"{_FORMS}, and this one's {key!r} isn't such a pair")
+    return pair
 
 
 def _from_parts(support: Any, labels: Any, query: Any, answers: Any, class_ids: Any = None) -> Episode:
