@@ -119,7 +119,7 @@ def test_the_mouse_selects_many_and_the_next_page_keeps_the_corrections(cnaps, v
 
 
 def test_an_image_is_enlarged_beside_its_nearest_examples_and_the_truth_is_a_matrix(cnaps, visit, table):
-    cnaps(PREDICT.replace("--heat_maps 0", "--truth photos"))
+    cnaps(PREDICT.replace("--heat_maps 0", "--truth photos --out labels.csv"))
     page = visit()
     page.locator("#grid figure[title$='dog/2.png']").dblclick()
     expect(page.locator("#heat")).to_have_text("Evidence for dog")
