@@ -16,6 +16,7 @@ from episodes.errors import log
 from episodes.naming import split_named
 
 _TASKS = 100
+_LIMITS = "max_way", "max_support"
 
 
 class Chosen(NamedTuple):
@@ -34,14 +35,18 @@ def tested_tasks(options: Evaluate, data: Data, seed: int) -> Chosen:
     shape: tuple = span(options.way), span(options.shot), options.query
     way, shot, query = shape
     count = options.tasks or (tasks.TASKS if data.benchmark else _TASKS)
+    limits = {name: value for name in _LIMITS if (value := getattr(options, name)) is not None}
     if data.benchmark:
-        benchmarks = [tasks.Benchmark([each], way, shot, query, seed, length=count) for each in datasets]
+        benchmarks = [tasks.Benchmark([e], way, shot, query, seed, length=count, **limits) for e in datasets]
         episodes: list[Episodes] = list(benchmarks)
         shape = benchmarks[0].shape
     else:
-        episodes = [Episodes(each, way, shot, query, seed, length=count) for each in datasets]
+        episodes = [Episodes(each, way, shot, query, seed, length=count, **limits) for each in datasets]
+    for name, fixed in zip(_LIMITS, shape, strict=False):
+        if fixed and name in limits:
+            raise ValueError(f"--{name} limits the variable protocol, and these tasks have a given shape")
     settings = {"way": shape[0] or "variable", "shot": shape[1] or "variable", "query": shape[2]}
-    return Chosen(episodes, {**settings, "tasks": count})
+    return Chosen(episodes, {**settings, **limits, "tasks": count})
 
 
 def validation_data(options: Evaluate, data: Data) -> list[Dataset]:

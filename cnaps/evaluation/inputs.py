@@ -5,6 +5,8 @@ batches are fixed: an image goes with the others that the same task was the firs
 resuming nor more processes change a result.
 """
 
+import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -44,12 +46,14 @@ class TaskInputs:
         self._episodes, self._image_size = episodes, image_size
         frozen = (each.model for each in entrants if each.is_frozen and episodes.transform is None)
         self._models = [model for model in dict.fromkeys(frozen) if model and model.cache is None]
-        passes = {(id(model.backbone), model.image_size, _width(model)) for model in self._models}
+        passes = set(map(_pass, self._models))
         self._room = FEATURE_BYTES // (4 * sum(width for *_, width in passes)) if passes else 0
         self._features, self._pixels = _FilledInBatches(max_bytes=2**62), FeatureCache(PIXEL_BYTES)
         self._batch_of: dict[tuple[int, int], int] = {}
         self._waiting: dict[int, list[int]] = {}
         self._task_features: dict[CNAPs, list[Tensor]] = {}
+        self._task_seconds: dict[CNAPs | None, float] = {}
+        self._seconds_an_image: dict[tuple, dict[int | None, float]] = defaultdict(dict)  # by pass and batch
 
     @contextmanager
     def sharing_features(self) -> Iterator[None]:
@@ -74,13 +78,24 @@ class TaskInputs:
     def embed(self, task: PlannedTask) -> None:
         """Start on a task: put the batches that hold its images in the cache."""
         self._task_features.clear()
+        self._task_seconds.clear()
         batches = {self._batch_of.get((task.plan.dataset, image)) for image in task.ids.tolist()}
         self._features.is_filling = True
         for batch in sorted(self._waiting.keys() & batches):  # type: ignore[type-var]
             ids = np.array(self._waiting.pop(batch))  # type: ignore[arg-type]
             for model in self._models:
-                model.embed(self._read(task, ids, model, False))
+                seconds = _timed_features(model, self._read(task, ids, model, False))[1]
+                self._seconds_an_image[_pass(model)].setdefault(batch, seconds / len(ids))
         self._features.is_filling = False
+
+    def feature_seconds(self, entrant: Entrant, task: PlannedTask) -> float:
+        """What the method would have spent on the features that it was given, had it worked alone."""
+        if not (entrant.model and entrant.is_frozen):
+            return 0.0
+        costs = self._seconds_an_image[_pass(entrant.model)] if entrant.model in self._models else {}
+        ids = [*task.plan.support_ids.tolist(), *task.plan.query_ids.tolist()]
+        shared = sum(costs.get(self._batch_of.get((task.plan.dataset, image)), 0) for image in ids)
+        return shared + (self._task_seconds.get(entrant.model, 0) if entrant.is_function else 0)
 
     def images(self, entrant: Entrant, task: PlannedTask) -> list[Any]:
         """The support set, the queries and the outsiders. Frozen baselines get their features."""
@@ -90,7 +105,8 @@ class TaskInputs:
             return [task.episode.support, task.episode.query, others]
         if (model := entrant.model) and entrant.is_function and entrant.is_frozen:
             if model not in self._task_features:
-                features = model.embed(self._read(task, task.ids, model, True))
+                images = self._read(task, task.ids, model, True)
+                features, self._task_seconds[model] = _timed_features(model, images)
                 sizes = [len(plan.support_ids), len(plan.query_ids), len(outsiders)]
                 self._task_features[model] = list(features.split(sizes))
             return self._task_features[model]
@@ -129,6 +145,14 @@ def _image(dataset: Dataset, image: int) -> Image.Image:
     return dataset[image][0]
 
 
-def _width(model: CNAPs) -> int:
-    views = views_of(model.backbone)
-    return sum(view.width for view in (views if model.head.reads_views else views[:1]))
+def _timed_features(model: CNAPs, images: Any) -> tuple[Tensor, float]:
+    started = time.perf_counter()
+    features = model.embed(images)
+    features[:1].cpu()  # waits for the device
+    return features, time.perf_counter() - started
+
+
+def _pass(model: CNAPs) -> tuple[int, int, int]:
+    """What models that share their features have in common, ending in the features' width."""
+    views = views_of(model.backbone)[: None if model.head.reads_views else 1]
+    return id(model.backbone), model.image_size, sum(view.width for view in views)

@@ -114,7 +114,8 @@ class TaskLoop:
                 episode = task.holding(support, query, name)
                 extras = Extras(outsiders, task.groups, query_cache)
                 result = run_episode(asked, episode, plan.index, self.conditions, extras)
-                results.append(replace(result, query_ids=plan.query_ids, curve=curve))
+                seconds = result.seconds + inputs.feature_seconds(entrant, task)
+                results.append(replace(result, query_ids=plan.query_ids, curve=curve, seconds=seconds))
             return results
 
         title = f"{self._title} on {ascii(names[0])[1:-1]}" if len(names) == 1 else self._title

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import stats
 
 BINS = 15
-Z_95 = 1.96
 
 
 class Reliability(NamedTuple):
@@ -19,11 +19,16 @@ class Reliability(NamedTuple):
 
 
 def interval(values: ArrayLike) -> float:
-    """Half the width of the 95% interval of the mean: 1.96 standard errors. NaN for a single value."""
+    """Half the width of the 95% interval of the mean, by Student's t. NaN for a single value."""
     array = np.asarray(values, dtype=np.float64)
     if array.size < 2 or not np.isfinite(array).all():
         return math.nan
-    return Z_95 * float(array.std(ddof=1)) / math.sqrt(array.size)
+    return t_95(array.size) * float(array.std(ddof=1)) / math.sqrt(array.size)
+
+
+def t_95(count: int) -> float:
+    """The standard errors in half of a 95% interval from so many values. NaN for a single one."""
+    return float(stats.t.ppf(0.975, count - 1))
 
 
 def nll(log_probs: np.ndarray, labels: np.ndarray) -> float:

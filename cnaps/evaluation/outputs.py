@@ -78,11 +78,12 @@ def write_outputs(
     with atomic_path(out / "tasks.csv") as partial, open_csv(partial) as table:
         csv.writer(table).writerows([_HEADER.split(","), *(_row(*entry) for entry in _each_task(results))])
 
-    picture = (lambda name, image: datasets[name][image][0]) if datasets else None
+    naming = cache(ImageNames)
+    names = {name: naming(dataset) for name, dataset in datasets.items()}
     notes = summary["notes"]
     texts = {
         "summary.json": lambda: [json.dumps(summary, indent=2, allow_nan=False), "\n"],
-        "report.html": lambda: [render_report(results, summary, picture)],
+        "report.html": lambda: [render_report(results, summary, names)],
         "table.tex": lambda: [
             _BEGINNINGS["table.tex"],
             *(f"% {printable(note)}\n" for note in notes),
@@ -93,7 +94,7 @@ def write_outputs(
             results_table(summary, "markdown"),
             *(f"\n{markdown_text(note)}\n" for note in notes),
         ],
-        PROBABILITIES_FILE: lambda: _probabilities(results, datasets),
+        PROBABILITIES_FILE: lambda: _probabilities(results, names),
     }
     for name in filter(texts.__contains__, files):
         with (
@@ -124,9 +125,7 @@ def _each_task(results: Results) -> Iterator[tuple[str, TaskResult]]:
                 yield from ((run_name(model, task.run, len(runs)), task) for task in group)
 
 
-def _probabilities(results: Results, datasets: Mapping[str, Dataset]) -> Iterator[str]:
-    naming = cache(ImageNames)
-    names = {name: naming(dataset) for name, dataset in datasets.items()}
+def _probabilities(results: Results, names: Mapping[str, ImageNames]) -> Iterator[str]:
     for model, task in _each_task(results):
         ids = task.query_ids.tolist()
         line = {

@@ -6,19 +6,16 @@ import heapq
 import io
 import json
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
-from PIL import Image
 
 from cnaps.evaluation import charts, metrics
 from cnaps.evaluation.results import Results, TaskResult, by_curve, by_dataset, pooled
 from cnaps.evaluation.tables import columns, marks
-
-Picture = Callable[[str, Any], Image.Image]
-"""Loads an image, given a dataset's name and the image's id in it."""
+from cnaps.evaluation.task_list import ImageNames
 
 _MISTAKES = 6
 _THUMBNAIL = 128
@@ -37,8 +34,8 @@ class Mistake(NamedTuple):
     truth: str
 
 
-def render_report(results: Results, summary: dict[str, Any], picture: Picture | None = None) -> str:
-    """The page for these results and their summary."""
+def render_report(results: Results, summary: dict[str, Any], images: Mapping[str, ImageNames]) -> str:
+    """The page for these results and their summary. Datasets in `images` get pictures and file names."""
     grouped = {model: by_dataset(tasks) for model, tasks in results.items()}
     datasets = {name: [tasks[name] for tasks in grouped.values()] for name in next(iter(grouped.values()))}
     models = summary["models"]
@@ -81,8 +78,9 @@ def render_report(results: Results, summary: dict[str, Any], picture: Picture | 
         marks=marks,
         charts=charts,
         draw=draw,
+        images=images,
         # Models often fail on the same images, so each is loaded once.
-        thumbnail=functools.cache(functools.partial(_thumbnail, picture)),
+        thumbnail=functools.cache(functools.partial(_thumbnail, images)),
     )
 
 
@@ -111,11 +109,11 @@ def _mistakes(tasks: Sequence[TaskResult]) -> list[Mistake]:
     return list(worst.values())
 
 
-def _thumbnail(picture: Picture | None, dataset: str, image_id: Any) -> str | None:
-    if picture is None:
+def _thumbnail(images: Mapping[str, ImageNames], dataset: str, image_id: Any) -> str | None:
+    if dataset not in images:
         return None
     try:
-        image = picture(dataset, image_id).convert("RGB")
+        image = images[dataset].dataset[image_id][0].convert("RGB")
     except (OSError, ValueError) as error:
         logger.warning("The report leaves out image %s of %r: %s", image_id, dataset, error)
         return None

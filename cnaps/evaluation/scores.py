@@ -1,6 +1,6 @@
 """One model's figures on one dataset, kept task by task so that two models can be paired."""
 
-import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from cnaps.evaluation import metrics
 from cnaps.evaluation.results import TaskResult, by_run, pooled
 
 _RESAMPLES = 500
+_PAIRS = 10
 
 
 def task_figures(task: TaskResult) -> dict[str, float]:
@@ -54,6 +55,25 @@ class Scores:
             "ece": self.ece,
         }
 
+    def by_class(self) -> dict[str, Any]:
+        """Each class's accuracy, lowest first, and the most frequent mistakes. Seeds' answers all count."""
+        answers = Counter(
+            (task.classes[truth], task.classes[predicted])
+            for run in self.runs
+            for task in run
+            for truth, predicted in zip(task.labels, task.log_probs.argmax(axis=1), strict=True)
+        )
+        asked = Counter(truth for truth, _ in answers.elements())
+        accuracy = {name: answers[name, name] / count for name, count in asked.items()}
+        wrong = [(*pair, count) for pair, count in answers.most_common() if pair[0] != pair[1]][:_PAIRS]
+        return {
+            "classes": {
+                name: {"accuracy": accuracy[name], "answers": asked[name]}
+                for name in sorted(asked, key=accuracy.__getitem__)
+            },
+            "confused": [dict(zip(("truth", "predicted", "count"), each, strict=True)) for each in wrong],
+        }
+
     def minus(self, other: "Scores") -> dict[str, float]:
         row = {}
         for key in ("accuracy", "nll", "brier"):
@@ -62,7 +82,7 @@ class Scores:
             row[f"{key}_interval"] = metrics.interval(gaps)
         spread = (self.resampled_ece - other.resampled_ece).std(ddof=1)
         row["ece"] = self.ece - other.ece
-        row["ece_interval"] = metrics.Z_95 * float(spread) if len(self.runs[0]) > 1 else math.nan
+        row["ece_interval"] = metrics.t_95(len(self.runs[0])) * float(spread)
         return row
 
     @cached_property

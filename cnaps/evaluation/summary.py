@@ -16,7 +16,8 @@ def summarise(results: Results) -> dict[str, Any]:
     The result is `{"baseline": name or None, "models": {name: {"datasets": {name: row}, "mean": row}}}`.
     A dataset's ECE is computed on the pooled queries of its tasks, and every other figure is a mean over
     tasks. `"mean"` weighs datasets equally. A key that ends in `_interval` is half the width of a 95%
-    interval. A figure that wasn't measured is absent, and one that isn't finite is None.
+    interval. A figure that wasn't measured is absent, and one that isn't finite is None. A dataset's row
+    also has each class's accuracy in `"classes"`, and the most frequent mistakes in `"confused"`.
 
     With several models the first is the baseline, and each row of the others has a `"difference"`: that
     model minus the baseline, paired task by task. Every row then has a `"rank"` by accuracy, and `"best"`,
@@ -43,6 +44,7 @@ def summarise(results: Results) -> dict[str, Any]:
 def _entry(datasets: dict[str, Scores], baseline: dict[str, Scores] | None) -> dict[str, Any]:
     rows = {name: scores.row() for name, scores in datasets.items()}
     mean = _mean(list(rows.values()))
+    rows = {name: row | datasets[name].by_class() for name, row in rows.items()}
     if baseline is not None:
         for name, row in rows.items():
             row["difference"] = datasets[name].minus(baseline[name])
@@ -89,6 +91,7 @@ def _mean(rows: list[dict[str, Any]]) -> dict[str, Any]:
             mean[key] = sum(values)
         elif key.endswith("_interval"):
             # The datasets are fixed and their tasks are drawn independently, so the variances add.
+            # Each keeps its own t, which errs on the wide side.
             mean[key] = math.hypot(*values) / len(rows)
         else:
             mean[key] = sum(values) / len(rows)

@@ -99,12 +99,12 @@ class ImageNames:
     """What a dataset's images are called in files: their places below the folder that holds them all."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self._dataset = dataset
+        self.dataset = dataset
         folders = {os.path.dirname(dataset.locate(image)) for image in range(len(dataset))}  # noqa: PTH120
         self._depth = len(os.path.commonprefix([PurePath(folder).parts for folder in folders]))
 
     def __getitem__(self, image: int) -> str:
-        return "/".join(PurePath(self._dataset.locate(image)).parts[self._depth :])
+        return "/".join(PurePath(self.dataset.locate(image)).parts[self._depth :])
 
 
 def _entries(episodes: Episodes) -> Iterator[dict[str, Any]]:

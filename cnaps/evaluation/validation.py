@@ -169,7 +169,8 @@ def _shaped_like(plans: list[Plan], dataset: Dataset, episodes: Episodes) -> Epi
     elif 5 <= min(ways) < max(ways):  # Meta-Dataset's protocol, hierarchies included
         way = None
     pixels: dict[str, Any] = {"image_size": episodes.image_size, "resize": episodes.resize}
-    return Episodes(dataset, way, shot, query, length=len(plans), **pixels)
+    limits = {"max_way": max(ways), "max_support": max(len(plan.support_ids) for plan in plans)}
+    return Episodes(dataset, way, shot, query, length=len(plans), **pixels, **limits)
 
 
 def _best(tried: list[tuple[dict[str, Any], list[TaskResult]]]) -> Fit:

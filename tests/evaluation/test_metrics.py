@@ -57,7 +57,7 @@ def test_bins_are_closed_on_the_right():
 
 
 def test_interval_is_in_standard_errors_and_needs_two_values():
-    assert metrics.interval([0.2, 0.4, 0.9]) == pytest.approx(1.96 * math.sqrt(0.13 / 3))
+    assert metrics.interval([0.2, 0.4, 0.9]) == pytest.approx(4.302653 * math.sqrt(0.13 / 3))
     assert math.isnan(metrics.interval([0.5]))
 
 

@@ -21,13 +21,13 @@ def test_ece_is_pooled_over_tasks():
 def test_accuracy_weighs_tasks_equally():
     figures = row(answers([4]) + answers([0], queries=12))
     assert (figures["tasks"], figures["queries"], figures["accuracy"]) == (2, 16, 0.5)
-    assert figures["accuracy_interval"] == pytest.approx(0.98)
+    assert figures["accuracy_interval"] == pytest.approx(12.7062 / 2)
 
 
 def test_the_mean_weighs_datasets_equally():
     mean = scripted({"m": answers([0, 4]) + answers([4] * 6, "cars")})["models"]["m"]["mean"]
     assert (mean["tasks"], mean["accuracy"]) == (8, 0.75)
-    assert mean["accuracy_interval"] == pytest.approx(0.49)
+    assert mean["accuracy_interval"] == pytest.approx(12.7062 / 4)
 
 
 def test_differences_are_paired_by_task():
@@ -95,3 +95,12 @@ def test_the_files_hold_the_tasks_and_the_summary_under_any_names(tmp_path, no_c
     assert ",".join(even) == "model,dataset,task,way,shots,support,queries,accuracy,brier,ece"
     assert ",".join(even.values()) == "'=m,鳥,0,2,5,10,2,0.5,0.625,0.25"
     assert (uneven["shots"], uneven["support"]) == ("1 3", "4")
+
+
+def test_each_class_has_its_accuracy_and_mistakes_are_counted_by_pair():
+    figures = row([answer([0.9, 0.1], classes="ab"), answer([0.1] * 3, classes="cb"), answer([0.9] * 2)])
+    assert list(figures["classes"].items()) == [
+        ("c", {"accuracy": 0, "answers": 3}),
+        ("a", {"accuracy": 0.75, "answers": 4}),
+    ]
+    assert [tuple(pair.values()) for pair in figures["confused"]] == [("c", "b", 3), ("a", "b", 1)]

@@ -34,6 +34,8 @@ class Evaluate:
             Meta-Dataset's uneven shots. A fixed test takes a list, and gives each a row.
         query: Queries of each class. Without it, 10, a benchmark's 15, or what the smallest class allows.
             A fixed test takes all its images, or a seeded sample of so many a class.
+        max_way: The largest way of the variable protocol: 50.
+        max_support: The largest support set of the variable protocol: 500.
         tasks: Tasks from each dataset. Without it, 100, or 600 of a benchmark. In a fixed test, seeds: 3.
         outsiders: Images of other classes to add to each task, for the AUROC of the novelty score.
         replay: Run the tasks of this list, which --save_tasks wrote, and draw none.
@@ -66,6 +68,8 @@ class Evaluate:
     way: list[int] | None = None
     shot: list[int] | None = None
     query: int | None = None
+    max_way: int | None = None
+    max_support: int | None = None
     tasks: int | None = None
     outsiders: int = 0
     replay: str | None = None
@@ -97,13 +101,13 @@ class Evaluate:
             raise ValueError(f"there are {len(self.model)} models but {len(self.titles)} titles")
         if self.resume and self.overwrite:
             raise ValueError("an evaluation can be resumed or overwritten, not both")
-        for name in ("way", "shot", "query", "tasks") if self.replay else ():
+        for name in ("way", "shot", "query", "max_way", "max_support", "tasks") if self.replay else ():
             if getattr(self, name) is not None:
                 raise ValueError(f"--replay gives the tasks, so --{name} has no effect")
         if self.protocol == "fixed-test":
             if not self.shot:
                 raise ValueError("--protocol fixed-test needs --shot, as in --shot 1 4 16")
-            for name in ("way", "outsiders", "replay"):
+            for name in ("way", "max_way", "max_support", "outsiders", "replay"):
                 if getattr(self, name):
                     raise ValueError(f"a fixed test has all classes and its own queries: leave out --{name}")
 
