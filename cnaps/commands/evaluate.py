@@ -10,6 +10,7 @@ from cnaps.backbones.opening import open_backbone
 from cnaps.baselines import Baseline
 from cnaps.commands import invocation
 from cnaps.commands.common import check_sampled, set_up
+from cnaps.commands.evaluated_runs import with_own_split
 from cnaps.commands.evaluation_tasks import tested_tasks, validation_data
 from cnaps.commands.options.evaluate import Evaluate
 from cnaps.commands.options.shared import Data, Machine, Sampling
@@ -27,6 +28,7 @@ from cnaps.evaluation.task import Conditions
 from cnaps.model import CNAPs
 from episodes import Episodes
 from episodes.errors import counted
+from episodes.naming import split_named
 
 SetUp = Callable[[CNAPs, int | None], CNAPs]
 
@@ -40,13 +42,21 @@ def run(options: Evaluate, data: Data, inference: Inference, sampling: Sampling,
         ranks.joined(device),
         ReportFolder(out, options.overwrite, options.resume, optional, inputs) as folder,
     ):
+        for name in options.baseline:
+            find_part(Baseline, name)  # before a backbone is downloaded for it
+        loaded = {name: CNAPs.load(name, backbone=options.backbone) for name in options.model}
+        data = with_own_split(data, loaded, "split_seed" in invocation.current.given)
         episodes, settings = tested_tasks(options, data, inference.seed)
-        methods = _methods(options, lambda model, size: set_up(model, machine, device, sampling, size))
+        methods = _methods(
+            options, loaded, lambda model, size: set_up(model, machine, device, sampling, size)
+        )
         conditions = Conditions(
             inference, options.outsiders, options.names, options.image_size, options.steps, options.pile
         )
+        frozen = [f"frozen {head}" for head in options.frozen]
+        allow_seen = options.allow_seen or split_named(options.split) is None
         comparison = Comparison(
-            methods, conditions, options.tune, [f"frozen {head}" for head in options.frozen]
+            methods, conditions, options.tune, frozen, allow_seen, options.allow_unfinished
         )
         comparison.notes += _meta_training_notes(options, episodes)
         valid = validation_data(options, data) if comparison.fitting.baselines else []
@@ -61,15 +71,11 @@ def run(options: Evaluate, data: Data, inference: Inference, sampling: Sampling,
             print(f"{format_table(summary)}\n\nThe report is {printable(str(out / 'report.html'))}")
 
 
-def _methods(options: Evaluate, set_up: SetUp) -> dict[str, list[Method]]:
+def _methods(options: Evaluate, loaded: dict[str, CNAPs], set_up: SetUp) -> dict[str, list[Method]]:
     """The seeds of each row by its name, with the baselines first."""
     functions = {name: _plugin_function(name) for name in options.method}
-    for name in options.baseline:
-        find_part(Baseline, name)  # before a backbone is downloaded for it
-    loaded = {
-        name: set_up(CNAPs.load(name, backbone=options.backbone), options.image_size)
-        for name in options.model
-    }
+    for model in loaded.values():
+        set_up(model, options.image_size)
     models: dict[str, list[Method]] = {}
     for title, name in dict.fromkeys(zip(options.titles or options.model, options.model, strict=True)):
         models.setdefault(title, []).append(loaded[name])

@@ -56,7 +56,7 @@ def validation_data(options: Evaluate, data: Data) -> list[Dataset]:
     found = []
     for source in data.sources:
         try:
-            with _quietly():
+            with quietly():
                 if options.protocol == "fixed-test":
                     found += [each["valid"] for each in _image_splits(data, source) if "valid" in each]
                 else:
@@ -77,7 +77,7 @@ def _fixed_tests(options: Evaluate, data: Data, seed: int) -> Chosen:
     episodes: list[Episodes] = []
     open_data(data, None)  # says what was understood, with any notices
     for source in data.sources:
-        with _quietly():  # here, splits are meant to share their classes
+        with quietly():  # here, splits are meant to share their classes
             opened = list(_image_splits(data, source))
         for splits in opened:
             if lacking := {"train", tested} - splits.keys():
@@ -103,7 +103,7 @@ def _image_splits(data: Data, source: str) -> Iterator[dict[str, Dataset]]:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Without the notices that opening the data has given already."""
     level = log.level
     log.setLevel(logging.ERROR)

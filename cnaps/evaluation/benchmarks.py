@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cnaps.backbones.base import Backbone
-from cnaps.ensemble import Ensemble
 from cnaps.evaluation.methods import Entrant
 from episodes import Dataset, Episodes
 from episodes.benchmarks.opening import how_it_differs, share_in_imagenet
@@ -27,8 +26,7 @@ def published_rows(groups: Sequence[Episodes], datasets: Mapping[str, Dataset]) 
 def caveats(entrants: Sequence[Entrant], datasets: Sequence[Dataset]) -> Iterator[str]:
     """A sentence for each copy that isn't the published one, and each backbone that has seen the classes."""
     yield from dict.fromkeys(filter(None, map(how_it_differs, datasets)))
-    models = [m for e in entrants for m in (e.method.models if isinstance(e.method, Ensemble) else [e.model])]
-    backbones = (model.backbone for model in models if model and model.backbone.pretrained)
+    backbones = (model.backbone for each in entrants for model in each.models if model.backbone.pretrained)
     shares = {dataset.name: share_in_imagenet(dataset) for dataset in datasets}
     for pretraining in dict.fromkeys(map(_pretraining, backbones)):
         for share, held in (("all", "the classes and images"), ("some", "some classes")):

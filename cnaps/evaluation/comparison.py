@@ -12,6 +12,7 @@ from typing import Any
 from cnaps.config.settings import Inference
 from cnaps.evaluation.benchmarks import caveats, published_rows
 from cnaps.evaluation.folder import ReportFolder
+from cnaps.evaluation.held_out import HeldOut
 from cnaps.evaluation.loop import TaskLoop, planned_groups
 from cnaps.evaluation.methods import Entrant, Method, Methods, entrants, method_digest
 from cnaps.evaluation.outputs import TASK_LIST_FILE, optional_files, write_outputs
@@ -21,7 +22,9 @@ from cnaps.evaluation.task import Conditions
 from cnaps.evaluation.task_list import save_tasks
 from cnaps.evaluation.validation import BaselineFitting
 from cnaps.features.cache import digest
-from episodes import Dataset
+from episodes import Dataset, Episodes
+from episodes.benchmarks.listed import ListedEpisodes
+from episodes.identity import dataset_identity, episodes_identity
 
 logger = logging.getLogger("cnaps")
 
@@ -45,6 +48,8 @@ def evaluate(
     valid: Dataset | Sequence[Dataset] = (),
     tune: bool = False,
     calibrate: Collection[str] = (),
+    allow_seen: bool = False,
+    allow_unfinished: bool = False,
     resume: bool = False,
     paper: bool = False,
     probabilities: bool = False,
@@ -67,6 +72,9 @@ def evaluate(
             one's name, or else from all. With none, it comes from the other half of the tested images.
         tune: Also choose the baselines' settings on `valid`.
         calibrate: The names of further methods that get a temperature as baselines do, such as frozen models.
+        allow_seen: Test on classes that a model was trained or validated on. Datasets that were opened as
+            the "train" split need no such leave, nor does "valid" for classes that were only validated on.
+        allow_unfinished: Evaluate the model of a run that isn't finished.
         resume: Go on with an evaluation that was stopped in `out`. The tasks must come in the same order.
         paper: Also write table.tex, table.md and charts.pdf.
         probabilities: Also write each query's probabilities, as probabilities.jsonl.
@@ -77,7 +85,8 @@ def evaluate(
         baselines were given, "published" the papers' figures on a benchmark, and "notes" the caveats.
 
     Raises:
-        ValueError: If a method can't be called or gives no probabilities, or there is nothing to resume from.
+        ValueError: If a method can't be called or gives no probabilities, a model has seen the tested classes
+            or is unfinished, or something that decides the answers has changed before a resume.
         FileExistsError: If `out` holds a file of one of these names that no evaluation wrote.
 
     Examples:
@@ -92,9 +101,8 @@ def evaluate(
         samples=samples, readapt=readapt, transductive=transductive, coverage=coverage, seed=seed
     )
     named = models if isinstance(models, Mapping) else {"model": models}
-    comparison = Comparison(
-        named, Conditions(inference, outsiders, names, None, steps, pile), tune, calibrate
-    )
+    conditions = Conditions(inference, outsiders, names, None, steps, pile)
+    comparison = Comparison(named, conditions, tune, calibrate, allow_seen, allow_unfinished)
     valid = [valid] if isinstance(valid, Dataset) else valid
     if out is None:
         if resume or paper or probabilities:
@@ -112,10 +120,17 @@ class Comparison:
     """
 
     def __init__(
-        self, models: Methods, conditions: Conditions, tune: bool = False, calibrate: Collection[str] = ()
+        self,
+        models: Methods,
+        conditions: Conditions,
+        tune: bool = False,
+        calibrate: Collection[str] = (),
+        allow_seen: bool = False,
+        allow_unfinished: bool = False,
     ) -> None:
         self.entrants, self.conditions = entrants(models, conditions.names, calibrate), conditions
         self.fitting = BaselineFitting(self.entrants, tune)
+        self.held_out = HeldOut(self.entrants, allow_seen, allow_unfinished)
         self.notes: list[str] = []
         inference = conditions.inference
         self.settings = {name: getattr(inference, name) for name in _INFERENCE}
@@ -134,9 +149,9 @@ class Comparison:
 
     def run(self, tasks: Iterable[Any], valid: Sequence[Dataset]) -> dict[str, Any]:
         """The summary, with no files."""
-        self.fitting.validate(tasks, valid, self.conditions)
+        self._prepare(tasks, valid)
         loop = TaskLoop(self.entrants, self.conditions, tuned=self.fitting.settings)
-        return self._summary(loop.run(tasks), tasks, loop.datasets)[1]
+        return self._summary(loop.run(tasks, self.held_out.check_episode), tasks, loop.datasets)[1]
 
     def run_in(
         self,
@@ -147,8 +162,12 @@ class Comparison:
         command: Sequence[str],
     ) -> dict[str, Any]:
         """Answer the tasks that the folder lacks, saving each as it comes. Then write its files."""
-        self.fitting.validate(tasks, valid, self.conditions)
+        self._prepare(tasks, valid)
         identity = self.settings | {"image_size": self.conditions.image_size}
+        identity["fast"] = any(model.fast for each in self.entrants for model in each.models)
+        identity["calibrate"] = [each.title for each in self.entrants if each.is_baseline]
+        identity["tune"] = bool(self.fitting.settings)
+        identity["datasets"] = list(map(_tasks_identity, planned_groups(tasks)))
         identity["the list of methods"] = [each.title for each in self.entrants]
         keys = {each: f"the method {each.title!r}" for each in self.entrants}
         identity |= {key: method_digest(each.method) for each, key in keys.items()}
@@ -156,8 +175,8 @@ class Comparison:
         identity |= {f"the tuning of {each.title!r}": repr(chosen) for each, chosen in tuned.items()}
         built_in = [key for each, key in keys.items() if each.model or not each.is_function]
         loop = TaskLoop(self.entrants, self.conditions, folder, folder.start(identity, built_in), tuned)
-        answers = loop.run(tasks)
-        whole = digest(json.dumps(identity), loop.digest)
+        answers = loop.run(tasks, self.held_out.check_episode)
+        whole = digest(json.dumps([identity, *map(dataset_identity, valid)]), loop.digest)
 
         def write() -> dict[str, Any]:
             if TASK_LIST_FILE in folder.files:
@@ -168,6 +187,12 @@ class Comparison:
             return write_outputs(folder.out, results, figures, loop.datasets, folder.files)
 
         return folder.finish(whole, write)
+
+    def _prepare(self, tasks: Iterable[Any], valid: Sequence[Dataset]) -> None:
+        for episodes in planned_groups(tasks):
+            for dataset in episodes.datasets:
+                self.held_out.check_dataset(dataset)
+        self.fitting.validate(tasks, valid, self.conditions)
 
     def _summary(
         self, answers: dict[Entrant, list[TaskResult]], tasks: Iterable[Any], datasets: Mapping[str, Dataset]
@@ -185,6 +210,7 @@ class Comparison:
             summary["models"][entrant.name] |= {name: value for name, value in marks.items() if value}
         tested = {name: datasets[name] for name in by_dataset(answers[self.entrants[0]]) if name in datasets}
         notes = [*caveats(self.entrants, list(tested.values())), *self.notes, *self.fitting.notes(fitted)]
+        notes += self.held_out.notes.values()
         published = published_rows(planned_groups(tasks), tested)
         return results, summary | {"fitted": fitted, "published": published, "notes": notes}
 
@@ -193,3 +219,14 @@ class Comparison:
             lacking = Counter(task.dataset for task in answers[model] if task.outsider_novelty is None)
             for name, count in lacking.items():
                 logger.warning("%s: %d tasks use every class, and so have no outsiders", name, count)
+
+
+def _tasks_identity(episodes: Episodes) -> dict[str, Any]:
+    """Listed tasks have no settings that draw them. Each is checked by its own digest."""
+    name = {"name": episodes.datasets[0].name}
+    if isinstance(episodes, ListedEpisodes):
+        return name | {
+            "image_size": episodes.image_size,
+            "datasets": [*map(dataset_identity, episodes.datasets)],
+        }
+    return name | episodes_identity(episodes)

@@ -10,6 +10,7 @@ from cnaps.compute import ranks
 from cnaps.evaluation.outputs import FILES, OPTIONAL_FILES, is_ours
 from cnaps.evaluation.results import TaskResult
 from cnaps.storage.journal import Journal, journal_header
+from episodes.identity import differences
 from episodes.outputs import Outputs, locked
 
 JOURNAL_FILE = "progress.jsonl"
@@ -32,7 +33,7 @@ class ReportFolder:
 
     Attributes:
         finished: When resuming, the summary of an evaluation here that has nothing left to do.
-        has_old_journal: Whether the journal that is resumed has format version 1.
+        has_old_journal: Whether the journal that is resumed is from before journals recorded their data.
     """
 
     def __init__(
@@ -59,13 +60,19 @@ class ReportFolder:
         Its `unstable` entries change with the release of cnaps, so an old journal's aren't compared.
         """
         header = ranks.from_first(lambda: journal_header(self.out / JOURNAL_FILE) if self._resume else {})
-        self.has_old_journal = header.get("format_version") == 1
-        if self.has_old_journal:
-            identity = identity | {name: header["identity"].get(name) for name in unstable}
-        self._journal = Journal(self.out / JOURNAL_FILE, "evaluation", identity)
+        before = header.get("identity", identity)
+        self.has_old_journal = "datasets" not in before
+        ignored = {*unstable, "datasets"} if self.has_old_journal else set()
+        now = {name: value for name, value in json.loads(json.dumps(identity)).items() if name not in ignored}
+        if header and (changes := differences({"steps": 0, "pile": False} | before, now)):
+            raise ValueError(
+                f"can't resume the evaluation, since this has changed: {'; '.join(changes)}. Give the "
+                "earlier settings and data again, or start afresh with --overwrite"
+            )
+        self._journal = Journal(self.out / JOURNAL_FILE, "evaluation", before)
 
         def earlier() -> list[Answered]:
-            self._journal.resume(defaults={"steps": 0, "pile": False})
+            self._journal.resume()
             return [
                 Answered(tuple(task["key"]), task["digest"], list(map(TaskResult.from_json, task["results"])))
                 for task in self._journal.replay()
@@ -85,8 +92,8 @@ class ReportFolder:
         if self.finished:
             if self.finished.get("digest") != digest or not set(self.files) <= set(self.finished["files"]):
                 raise FileExistsError(
-                    f"{self.out} holds a finished evaluation with other methods, tasks or files, so there "
-                    "is nothing to resume: choose another folder, or overwrite it"
+                    f"{self.out} holds a finished evaluation with other methods, data, tasks or files, so "
+                    "there is nothing to resume: choose another folder, or overwrite it"
                 )
             return self.finished
 

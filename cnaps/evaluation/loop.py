@@ -68,24 +68,32 @@ class TaskLoop:
         self.datasets: dict[str, Dataset] = {}
         self.digest = ""
 
-    def run(self, tasks: Iterable[Any]) -> dict[Entrant, list[TaskResult]]:
+    def run(
+        self, tasks: Iterable[Any], check: Callable[[Episode], object] = bool
+    ) -> dict[Entrant, list[TaskResult]]:
+        """`check` sees each task that comes without its dataset, before it is answered."""
         if groups := planned_groups(tasks):
             answered = [task for group, each in enumerate(groups) for task in self._planned(group, each)]
         else:
-            answered = self._unplanned(tasks)
+            answered = self._unplanned(tasks, check)
         return {each: [task.results[n] for task in answered] for n, each in enumerate(self.entrants)}
 
-    def _unplanned(self, tasks: Iterable[Any]) -> list[Answered]:
+    def _unplanned(self, tasks: Iterable[Any], check: Callable[[Episode], object]) -> list[Answered]:
         if self.conditions.outsiders:
             raise ValueError("outsiders come from a dataset's other classes, so they need an Episodes")
 
         def answer(episode: Episode, index: int) -> list[TaskResult]:
             return [run_episode(each, episode, index, self.conditions) for each in self.entrants]
 
+        def checked() -> Iterator[Episode]:
+            for episode in each_episode(tasks):
+                check(episode)
+                yield episode
+
         total = None
         with suppress(TypeError):
             total = len(tasks) if isinstance(tasks, Sized) else None
-        return self._answered(0, each_episode(tasks), answer, self._title, total)
+        return self._answered(0, checked(), answer, self._title, total)
 
     def _planned(self, group: int, episodes: Episodes) -> list[Answered]:
         names = [self._register(dataset) for dataset in episodes.datasets]
@@ -153,7 +161,7 @@ class TaskLoop:
                 for index, task in some:
                     if earlier := self._earlier.get((group, index)):
                         _check_same_task(earlier, digests[index])
-                        if folder and folder.has_old_journal and earlier.key == (0, 0):
+                        if folder and folder.has_old_journal and index == 0:
                             self._check_same_answers(earlier, answer(task, index))
                         answered.append(earlier)
                     elif ranks.is_mine(index):
@@ -170,13 +178,13 @@ class TaskLoop:
             if np.abs(np.exp(before.log_probs) - np.exp(now.log_probs)).max() > _SAME_PROBABILITY:
                 raise ValueError(
                     f"can't resume: an older release began this evaluation, and {entrant.title!r} answers "
-                    "differently now. Give the --image_size that it had, finish with that release, or "
+                    "differently now. Give the data and settings that it had, finish with that release, or "
                     "start afresh with --overwrite"
                 )
 
 
 def _check_same_task(earlier: Answered, digest: str) -> None:
-    if earlier.digest != digest:
+    if not digest.startswith(earlier.digest):  # older releases wrote only its first part
         raise ValueError(
             f"can't resume: task {earlier.results[0].index} of {earlier.results[0].dataset!r} isn't the "
             "one that was answered before. The data and the tasks' shape must be the same"

@@ -67,6 +67,12 @@ class Entrant:
         return model if isinstance(model, CNAPs) else None
 
     @property
+    def models(self) -> list[CNAPs]:
+        """That model, or an ensemble's."""
+        members = self.method.models if isinstance(self.method, Ensemble) else [self.model]
+        return [each for each in members if isinstance(each, CNAPs)]
+
+    @property
     def is_frozen(self) -> bool:
         """Whether it answers from features that are the same in every task."""
         return self.model is not None and self.method.is_frozen
@@ -142,5 +148,10 @@ def _contents(method: Any) -> list[Tensor | str]:
 
 
 def _settings(values: Mapping[Any, Any]) -> str:
-    plain = {name: value for name, value in values.items() if isinstance(value, int | float | str)}
-    return repr({name: value for name, value in plain.items() if name != "training"})
+    return repr({name: value for name, value in values.items() if name != "training" and _is_plain(value)})
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_is_plain, value))
+    return isinstance(value, int | float | str)

@@ -1,6 +1,7 @@
 """Running one method on one task."""
 
 import copy
+import os
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from cnaps.classifier import Classifier
@@ -96,7 +98,16 @@ def task_digest(task: PlannedTask | Episode) -> str:
         return digest(repr(described), torch.from_numpy(task.ids))[:16]
     labels = [torch.as_tensor(each) for each in (task.support_labels, task.query_labels)]
     images = [each for each in (task.support, task.query) if isinstance(each, Tensor)]
-    return digest(repr((task.dataset, task.classes)), *labels, *images)[:16]
+    listed = [image for each in (task.support, task.query) if not isinstance(each, Tensor) for image in each]
+    pictures = [
+        torch.from_numpy(np.array(each)) for each in listed if isinstance(each, Image.Image | np.ndarray)
+    ]
+    others = [
+        each if isinstance(each, Tensor) else str(each)
+        for each in listed
+        if isinstance(each, Tensor | str | os.PathLike)
+    ]
+    return digest(repr((task.dataset, task.classes)), *labels, *images)[:16] + digest(*pictures, *others)[:16]
 
 
 class Extras(NamedTuple):

@@ -3,6 +3,8 @@
 import json
 import os
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -10,10 +12,12 @@ import numpy as np
 
 from episodes import Dataset, Episodes, Plan
 from episodes.benchmarks.listed import ListedEpisodes
+from episodes.errors import log
 from episodes.files import atomic_path
+from episodes.identity import image_sign
 from episodes.sampling.copies import linked
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def save_tasks(episodes: Episodes | Sequence[Episodes], path: str | os.PathLike[str]) -> None:
@@ -35,7 +39,7 @@ def save_tasks(episodes: Episodes | Sequence[Episodes], path: str | os.PathLike[
     if not all(isinstance(each, Episodes) and each.transform is None for each in groups):
         raise ValueError("a task list names a dataset's images, so it takes Episodes without augmentation")
     entries = [entry for each in groups for entry in _entries(each)]
-    with atomic_path(Path(path).expanduser()) as partial, partial.open("w", encoding="ascii") as file:
+    with atomic_path(Path(path).expanduser()) as unfinished, unfinished.open("w", encoding="ascii") as file:
         json.dump({"format": "tasks", "format_version": FORMAT_VERSION, "datasets": entries}, file)
         file.write("\n")
 
@@ -54,8 +58,8 @@ def load_tasks(
         The tasks, in the list's order.
 
     Raises:
-        ValueError: If the file is no task list, names an image that isn't there, or has a task with a query,
-            a copy of one or an image of its group in the support set.
+        ValueError: If the file is no task list, has an image that is gone or changed, or has a task with a
+            query, a copy of one or an image of its group in the support set.
 
     Examples:
         >>> from cnaps.evaluation import load_tasks, save_tasks
@@ -76,7 +80,9 @@ def load_tasks(
                 given = ", ".join(repr(each.name) for each in unused) or "nothing else"
                 raise ValueError(f"it has tasks of the dataset {entry['name']!r}, and the data holds {given}")
             unused.remove(dataset)
-            finder = _Finder(dataset)
+            finder = _Finder(dataset, dict(entry.get("signs", {})))
+            if "signs" not in entry and dataset.lazy(0).path is None:
+                log.warning(f"{path} has only the images' positions: {dataset.name} must be just as it was")
             plans += [finder.plan(task, len(used)) for task in entry["tasks"]]
             used.append(dataset)
         if not plans or len({(plan.dataset, plan.index) for plan in plans}) < len(plans):
@@ -123,7 +129,11 @@ def _entries(episodes: Episodes) -> Iterator[dict[str, Any]]:
             for plan in plans
             if plan.dataset == number
         ]
-        yield {"name": dataset.name, "split": dataset.split, "tasks": tasks}
+        used = {
+            int(i) for plan in plans if plan.dataset == number for i in (*plan.support_ids, *plan.query_ids)
+        }
+        signs = {names[image]: image_sign(dataset, image) for image in sorted(used)}
+        yield {"name": dataset.name, "split": dataset.split, "tasks": tasks, "signs": signs}
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -140,10 +150,10 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 class _Finder:
-    """Looks images up by their class and the end of their path."""
+    """Looks images up by their class and the end of their path, or else by the sign of their content."""
 
-    def __init__(self, dataset: Dataset) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Dataset, signs: dict[str, str]) -> None:
+        self._dataset, self._signs, self._sign = dataset, signs, cache(partial(image_sign, dataset))
         self._title = f"{dataset.name} ({dataset.split})" if dataset.split else dataset.name
         self._class_ids = {name: class_id for class_id, name in enumerate(dataset.classes)}
         self._by_file: dict[int, dict[str, list[int]]] = {}
@@ -191,6 +201,14 @@ class _Finder:
         fitting = [parts for parts in places if parts[-len(wanted.parts) :] == wanted.parts]
         # Of a/1.png and a/a/1.png, the name a/1.png means the first.
         nearest = [parts for parts in fitting if len(parts) == min(map(len, fitting))]
+        if sign := self._signs.get(name):
+            for image in chain(map(places.__getitem__, nearest), self._dataset.members(class_id)):
+                if self._sign(image) == sign:
+                    return image
+            raise ValueError(
+                f"the image {name!r} is gone from the class {self._dataset.classes[class_id]!r} of "
+                f'{self._title}, or has changed. To go by names alone, delete the list\'s "signs"'
+            )
         if len(nearest) != 1:
             raise ValueError(
                 f"the class {self._dataset.classes[class_id]!r} of {self._title} has "

@@ -29,6 +29,8 @@ class Evaluate:
         tune: Choose the baselines' settings on the validation split. Those that you change stay.
         protocol: episodes, or fixed-test: --shot training images a class, and the whole split as queries.
         split: train, valid, test or all.
+        allow_seen: Test on classes that a model was trained or validated on, whatever their split is called.
+        allow_unfinished: Evaluate the model of a run that isn't finished.
         way: Classes in a task: a number or a range. Without it, the benchmark's or Meta-Dataset's way.
         shot: Support images of each class: a number or a range. Without it, the benchmark's or
             Meta-Dataset's uneven shots. A fixed test takes a list, and gives each a row.
@@ -65,6 +67,8 @@ class Evaluate:
     tune: bool = False
     protocol: Literal["episodes", "fixed-test"] = "episodes"
     split: str = "test"
+    allow_seen: bool = False
+    allow_unfinished: bool = False
     way: list[int] | None = None
     shot: list[int] | None = None
     query: int | None = None
