@@ -26,13 +26,14 @@ def with_own_split(data: Data, models: dict[str, CNAPs], is_seed_given: bool) ->
         if not model.trained_on and (file := model_file(name)).name == MODEL_FILE:
             model.trained_on = _older_record(file.parent, data)
     marks = [(name, mark) for name, model in models.items() for mark in model.trained_on.get("train", [])]
-    if is_seed_given or all(mark.get("split_seed", data.split_seed) == data.split_seed for _, mark in marks):
+    marks = [(name, mark) for name, mark in marks if mark.get("split_seed") is not None]
+    if is_seed_given or all(mark["split_seed"] == data.split_seed for _, mark in marks):
         return data
     unsplit = [dataset for dataset in _whole(data) if not dataset.splits]
     seeds = {
         mark["split_seed"]: name
         for name, mark in marks
-        if "split_seed" in mark and any(marked_classes(dataset, [mark]) for dataset in unsplit)
+        if any(marked_classes(dataset, [mark]) for dataset in unsplit)
     }
     said = ", ".join(f"{name} with --split_seed {seed}" for seed, name in seeds.items())
     if len(seeds) > 1:

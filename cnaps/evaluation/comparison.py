@@ -22,6 +22,7 @@ from cnaps.evaluation.task import Conditions
 from cnaps.evaluation.task_list import save_tasks
 from cnaps.evaluation.validation import BaselineFitting
 from cnaps.features.cache import digest
+from cnaps.features.embedder import runs_in_half
 from episodes import Dataset, Episodes
 from episodes.benchmarks.listed import ListedEpisodes
 from episodes.identity import dataset_identity, episodes_identity
@@ -164,7 +165,9 @@ class Comparison:
         """Answer the tasks that the folder lacks, saving each as it comes. Then write its files."""
         self._prepare(tasks, valid)
         identity = self.settings | {"image_size": self.conditions.image_size}
-        identity["fast"] = any(model.fast for each in self.entrants for model in each.models)
+        models = [model for each in self.entrants for model in each.models]
+        identity["fast"] = any(model.fast for model in models)
+        identity["half precision"] = any(runs_in_half(each.precision, each.backbone) for each in models)
         identity["calibrate"] = [each.title for each in self.entrants if each.is_baseline]
         identity["tune"] = bool(self.fitting.settings)
         identity["datasets"] = list(map(_tasks_identity, planned_groups(tasks)))

@@ -35,15 +35,22 @@ class HeldOut:
     def check_dataset(self, dataset: Dataset) -> None:
         for title, record in self._records:
             for use in _USES:
-                seen = marked_classes(dataset, record.get(use, []))
+                marks = record.get(use, [])
+                if dataset.catalog.numbered:  # most arrays count their labels from 0, so only images tell
+                    marks = [{"classes": dict(enumerate(each["classes"].values()))} for each in marks]
+                seen = marked_classes(dataset, marks)
                 self._found(title, use, dataset.name, seen, use in _ASKED_FOR.get(str(dataset.split), ()))
 
     def check_episode(self, episode: Episode) -> None:
-        """A loaded task has only names to go by."""
+        """A loaded task has only names to go by. Numbers are often dealt anew in each task."""
         for title, record in self._records:
             for use in _USES:
                 marks = [each["classes"] for each in record.get(use, []) if each["name"] == episode.dataset]
-                seen = [name for name in episode.classes if any(name in each for each in marks)]
+                seen = [
+                    name
+                    for name in episode.classes
+                    if not name.isdigit() and any(name in each for each in marks)
+                ]
                 self._found(title, use, episode.dataset, seen, False)
 
     def _found(self, title: str, use: str, dataset: str, seen: list[str], is_asked_for: bool) -> None:

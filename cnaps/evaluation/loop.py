@@ -1,8 +1,7 @@
 """Running methods on the same tasks, in one process or several, with each answer on record as it comes."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import islice
@@ -18,10 +17,9 @@ from cnaps.evaluation.inputs import TaskInputs
 from cnaps.evaluation.methods import Entrant
 from cnaps.evaluation.results import TaskResult
 from cnaps.evaluation.task import Conditions, Extras, PlannedTask, run_episode, task_digest
-from cnaps.evaluation.task_list import task_count
 from cnaps.features.cache import FeatureCache, digest
 from episodes import Dataset, Episode, Episodes, FixedTest
-from episodes.tasks import each_episode
+from episodes.tasks import check_finite, count_tasks, each_episode
 
 AnyTask = TypeVar("AnyTask", PlannedTask, Episode)
 
@@ -34,8 +32,11 @@ def planned_groups(tasks: Iterable[Any]) -> Sequence[Episodes]:
     """The tasks as a list of `Episodes`, or an empty one if they come in another form."""
     groups = [tasks] if isinstance(tasks, Episodes) else tasks
     if not (isinstance(groups, Sequence) and all(isinstance(each, Episodes) for each in groups)):
+        check_finite(tasks, "evaluation")
         return []
-    check_limits({"tasks": list(map(task_count, groups))})
+    for each in groups:
+        check_finite(each, "evaluation")
+    check_limits({"tasks": list(map(len, groups))})
     return groups
 
 
@@ -90,10 +91,7 @@ class TaskLoop:
                 check(episode)
                 yield episode
 
-        total = None
-        with suppress(TypeError):
-            total = len(tasks) if isinstance(tasks, Sized) else None
-        return self._answered(0, checked(), answer, self._title, total)
+        return self._answered(0, checked(), answer, self._title, count_tasks(tasks))
 
     def _planned(self, group: int, episodes: Episodes) -> list[Answered]:
         names = [self._register(dataset) for dataset in episodes.datasets]

@@ -16,6 +16,7 @@ from episodes.errors import log
 from episodes.files import atomic_path
 from episodes.identity import image_sign
 from episodes.sampling.copies import linked
+from episodes.tasks import check_finite
 
 FORMAT_VERSION = 2
 
@@ -94,13 +95,6 @@ def load_tasks(
     return ListedEpisodes(used, plans, image_size)
 
 
-def task_count(episodes: Episodes) -> int:
-    try:
-        return len(episodes)
-    except TypeError:
-        raise ValueError("an evaluation needs an end: give Episodes a length") from None
-
-
 class ImageNames:
     """What a dataset's images are called in files: their places below the folder that holds them all."""
 
@@ -114,7 +108,8 @@ class ImageNames:
 
 
 def _entries(episodes: Episodes) -> Iterator[dict[str, Any]]:
-    plans = [episodes.plan(index) for index in range(task_count(episodes))]
+    check_finite(episodes, "saved")
+    plans = [episodes.plan(index) for index in range(len(episodes))]
     for number, dataset in enumerate(episodes.datasets):
         names = ImageNames(dataset)
         tasks = [

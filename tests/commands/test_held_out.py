@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import time
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from cnaps.ensemble import Ensemble
 from cnaps.evaluation import evaluate, load_tasks, save_tasks
 from cnaps.training.checkpoint import Checkpoint
 from episodes import Episodes, open_dataset, pack
+from episodes.identity import class_marks
 
 SHAPE = ["--way", 2, "--shot", 1, "--query", 2, "--tasks", 4]
 
@@ -170,3 +173,25 @@ def test_a_replay_gives_the_same_images_or_is_refused(write_classes, tmp_path, c
     (data / "b/1.png").unlink()
     with pytest.raises(ValueError, match="is gone from the class 'b'"):
         load_tasks("tasks.json", packed())
+
+
+def test_arrays_that_both_count_their_labels_from_zero_are_told_by_their_images(tiny_resnet):
+    pixels = np.random.default_rng(0).integers(256, size=(2, 4, 8, 8), dtype="uint8")
+    seen, new = (open_dataset((each, [0, 1] * 2)) for each in pixels)
+    model = CNAPs(tiny_resnet, "none", "ridge", image_size=24)
+    model.trained_on = {"train": [class_marks(seen)]}
+    tasks = Episodes(new, 2, 1, 1, length=1)
+    assert evaluate(model, tasks)["notes"] == evaluate(model, list(tasks))["notes"] == []
+    with pytest.raises(ValueError, match="was trained on"):
+        evaluate(model, Episodes(seen, 2, 1, 1, length=1))
+    with pytest.raises(ValueError, match="num_tasks"):
+        evaluate(model, cycle(tasks))
+
+
+def test_every_frozen_method_is_charged_for_the_features_that_they_share(birds, tiny_resnet):
+    model = CNAPs(tiny_resnet, "none", "ridge", image_size=24)
+    next(model.backbone.net.children()).register_forward_hook(lambda *_: time.sleep(0.1))
+    tasks = Episodes(open_dataset(birds, "test"), 2, 1, 1, length=1)
+    other = CNAPs(model.backbone, "none", "prototype", image_size=24)
+    summary = evaluate({"head": model, "other": other, "simpleshot": SimpleShot(model)}, tasks)
+    assert all(entry["mean"]["seconds"] > 0.099 for entry in summary["models"].values())

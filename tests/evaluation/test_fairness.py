@@ -144,6 +144,7 @@ def test_a_replayed_task_with_a_query_in_its_support_is_refused(write_classes, t
         path.write_text(path.read_text().replace("a/1.png", "a/0.png"))
     elif leak == "copy":
         (folder / "a/1.png").write_bytes((folder / "a/0.png").read_bytes())
+        path.write_text(path.read_text().replace('"signs"', '"unused"'))  # a list that goes by names
     with pytest.raises(ValueError, match="in the support set"):
         load_tasks(path, opened(1 if leak == "group" else 2))
 

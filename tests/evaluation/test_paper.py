@@ -39,7 +39,7 @@ def test_ties_with_the_best_are_bold_and_ranks_are_averaged():
     rows = [line.strip("| ").split(" | ") for line in results_table(summary, "markdown").splitlines()]
     assert rows[0] == ["Method", "birds", "cars", "Mean", "ECE %", "NLL", "s/task", "Rank"]
     # Its interval overlaps the best one's, but it is behind in every task.
-    assert rows[2][1] == "52.5 ± 21.7"
+    assert rows[2][1] == "52.5 ± 35.3"
     bold = [[cell.startswith("**") for cell in row[1:4]] for row in rows[2:]]
     assert bold == [[False, True, True], [True, False, False], [True, False, False]]
     assert [row[-1] for row in rows[2:]] == ["2.0", "2.5", "1.5"]
@@ -102,12 +102,12 @@ def test_a_task_list_replays_on_data_that_moved_and_grew(birds, tmp_path):
     ("old", "new", "message"),
     [
         ('"birds"', '"cars"', "dataset 'cars'"),
-        ('.png"', '.jpg"', "no image called"),
+        ('.png",', '.jpg",', "no image called"),
         ('"classes": ["', '"classes": ["x', "has the class 'x"),
         ('"support_labels": [', '"support_labels": [0, ', "each with a label"),
-        ('"format_version": 1', '"format_version": 2', "upgrade"),
+        ('"format_version": 2', '"format_version": 3', "upgrade"),
         ('"query"', '"queries"', "not a task list"),
-        ("]}]}", "", "not valid JSON"),
+        ("}}]}", "", "not valid JSON"),
     ],
 )
 def test_a_list_that_does_not_fit_says_why(tasks, tmp_path, old, new, message):

@@ -41,7 +41,7 @@ def task(first, shots=(5, 5)):
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
     def tasks(first):
-        return [answer(first, shots, NAME, [NAME] * 3) for shots in [(1, 4), (2, 2, 9)]]
+        return [answer(first, shots, NAME, [NAME] * 3) for shots in [(1, 4), (2, 2, 9)] * 5]
 
     out = tmp_path_factory.mktemp("report")
     scripted({NAME: tasks([0.9, 0.1, 0.2, 0.2]), "new": tasks([0.9, 0.8, 0.8, 1e-9])}, out)
@@ -90,6 +90,7 @@ def test_pictures_are_embedded_small_and_a_missing_one_is_left_out(tmp_path, no_
     (source,) = (source for alt, source in Page(tmp_path / "out").images().items() if alt.startswith("Image"))
     assert Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2]))).size == (128, 64)
     assert "no such file" in caplog.text
+    assert re.search(r"a/[02]\.png,\s+task", Page(tmp_path / "out").text)
 
 
 def test_mistakes_are_ranked_and_distinct(tmp_path, no_charts):
@@ -97,7 +98,7 @@ def test_mistakes_are_ranked_and_distinct(tmp_path, no_charts):
     scripted(
         {"m": [answer([0.999, 0.3, 0.1, 1e-30, 1e-40, 0.4, 0.45, 0.35]), answer([0.999, 0.2])]}, tmp_path
     )
-    listed = re.findall(r"task\xa0(\d), image\xa0(\d)", Page(tmp_path).text)
+    listed = [pair[::-1] for pair in re.findall(r"image (\d),\s+task\xa0(\d)", Page(tmp_path).text)]
     assert listed == [("0", "4"), ("0", "3"), ("0", "2"), ("1", "1"), ("0", "7"), ("0", "5")]
 
 

@@ -68,7 +68,7 @@ def test_answers_to_anything_else_are_not_taken_over(stopped, by_pixels, tasks, 
     with pytest.raises(ValueError, match="changed: the method 'mine'"):
         evaluate({"mine": by_pixels}, tasks, tmp_path, resume=True)
     others = Episodes(open_dataset(birds, "test"), 4, 2, 2, image_size=8, length=6)
-    with pytest.raises(ValueError, match="task 0 of 'birds' isn't the one"):
+    with pytest.raises(ValueError, match="changed: shot was"):
         evaluate({"mine": stopped[0]}, others, tmp_path, resume=True)
     assert (tmp_path / "progress.jsonl").read_bytes() == before
 
