@@ -30,9 +30,10 @@ from cnaps.backbones import opening
 from cnaps.backbones.base import Backbone
 from cnaps.backbones.fast.speedups import FastVersions
 from cnaps.backbones.opening import BackboneSource
+from cnaps.backbones.trial import try_out
 from cnaps.classifier import Classifier
 from cnaps.compute.chunks import Chunks
-from cnaps.compute.devices import chunk_size_on, without_autocast
+from cnaps.compute.devices import chunk_size_on, outside_transforms, without_autocast
 from cnaps.compute.sharing import snapshot_of, view_of
 from cnaps.config.limits import check_limits
 from cnaps.config.parts import part_name
@@ -136,6 +137,8 @@ class CNAPs(nn.Module, HubMixin):
         self.preprocessing = self.backbone.preprocessing
         if image_size is not None:
             self.image_size = image_size
+        if not self.backbone.is_known:
+            try_out(self.backbone, self.image_size, adaptation != "none")
         self._chunk_size: int | None = None
         self.precision: Precision = "auto"
         self.calibration = Calibration()
@@ -454,9 +457,9 @@ class CNAPs(nn.Module, HubMixin):
         encoder, generator, head = self._parts()
         origins, groups = None, None
         if not self._on_episodes:
-            origins, groups = distinct_examples(
-                Contents.of(pixels), targets.argmax(1), declared, head.merges_copies
-            )
+            with outside_transforms():
+                contents = Contents.of(pixels)
+                origins, groups = distinct_examples(contents, targets.argmax(1), declared, head.merges_copies)
             if origins.copies:
                 pixels, targets = pixels.select(origins.positions), targets[origins.positions]
         examples, cache = self._examples(pixels, targets, lite), self._usable_cache()

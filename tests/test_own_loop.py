@@ -72,3 +72,21 @@ def test_the_trainer_draws_given_noise_afresh(tmp_path):
     first, again = (losses(small(noise=Dropout(rate=0.5)), tmp_path / name, resplits=0) for name in "ab")
     assert first == again and first[0] != plain[0]
     assert abs(first[1] - first[0]) > 3 * abs(plain[1] - plain[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"head": "evidence"}, {"set_encoder": "original", "norm": "task"}])
+@pytest.mark.parametrize("floats", [False, True])
+def test_functional_gradients_are_autograds(options, floats):
+    model = small(noise=Dropout() if floats else None, **options)
+    task = (TASK[0] / 255, LABELS, TASK[2] / 255) if floats else TASK
+    own = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+
+    def loss(weights):
+        return torch.func.functional_call(model, weights, task, {"seed": 0}).square().sum()
+
+    got = torch.func.grad(loss)({name: weight.detach() for name, weight in own.items()})
+    expected = torch.autograd.grad(
+        model(*task, seed=0).square().sum(), [*own.values()], materialize_grads=True
+    )
+    torch.testing.assert_close(tuple(got.values()), expected)
+    assert any(each.any() for each in expected)

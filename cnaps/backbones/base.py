@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -79,6 +80,9 @@ class Backbone(Part, nn.Module):
     text: Callable[[Sequence[str]], Tensor] | None = None
     """The text tower behind `embed_text`. It is no submodule, so it is never moved, trained or saved."""
 
+    is_known: bool = False
+    """Whether it came from a library's folder or a saved file, and so needs no trial."""
+
     _builds_net = False  # true where nobody else holds the network, which then needs no copy
 
     def __init__(self, net: nn.Module, width: int, preprocessing: Preprocessing | None = None) -> None:
@@ -89,6 +93,9 @@ class Backbone(Part, nn.Module):
         self.width = width
         self.preprocessing = preprocessing or Preprocessing()
         self.film_layers = self.find_film_layers()
+        for norm in self.net.modules():
+            if isinstance(norm, nn.BatchNorm2d):
+                norm.register_forward_pre_hook(_contiguous_on_mps)
 
     def find_film_layers(self) -> list[list[str]]:
         """Names of the norm layers that get FiLM, a list for each stage."""
@@ -103,8 +110,9 @@ class Backbone(Part, nn.Module):
         return self.net(activations)
 
     def pool(self, activations: Tensor) -> Tensor:
-        """The last stage's output as features [N, width]."""
-        return activations
+        """The last stage's output as features [N, width]. Pooled maps [N, width, 1, 1] are flattened."""
+        is_pooled = isinstance(activations, Tensor) and activations.shape[2:] == (1, 1)
+        return activations.flatten(1) if is_pooled else activations
 
     def as_map(self, activations: Tensor) -> Tensor:
         """The stem's or a stage's output as [N, C, H, W]."""
@@ -143,7 +151,7 @@ class Backbone(Part, nn.Module):
 
     def film_weights(self) -> list[list[Tensor]]:
         """The weight [channels] of every norm layer that gets FiLM, a list for each stage."""
-        return [[self.net.get_parameter(f"{name}.weight") for name in names] for names in self.film_layers]
+        return [[attrgetter(f"{name}.weight")(self.net) for name in names] for names in self.film_layers]
 
     def fold_film(self, stage: int, film: Sequence[Film]) -> None:
         """Fold one stage's FiLM into its norms, in place: γ(w·x̂ + b) + β = (γw)·x̂ + (γb + β)."""
@@ -188,5 +196,16 @@ def norm_names(net: nn.Module, prefix: str = "") -> list[str]:
     return [
         name
         for name, module in net.named_modules(prefix=prefix)
-        if isinstance(module, _NORMS) and module.bias is not None and module.bias.ndim == 1
+        if (isinstance(module, _NORMS) or is_frozen_norm(module))
+        and getattr(getattr(module, "bias", None), "ndim", 0) == 1
     ]
+
+
+def is_frozen_norm(module: nn.Module) -> bool:
+    """torchvision, timm and transformers each have their own class, with no base in common."""
+    return any("FrozenBatchNorm" in kind.__name__ for kind in type(module).__mro__)
+
+
+def _contiguous_on_mps(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Before torch 2.14, batch norm's backward on MPS is wrong for channels_last (pytorch#175189)."""
+    return tuple(x.contiguous() if x.device.type == "mps" and torch.is_grad_enabled() else x for x in inputs)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from cnaps.backbones import hub
-from cnaps.backbones.base import Backbone
+from cnaps.backbones.base import Backbone, is_frozen_norm
 from cnaps.backbones.clip import read_clip
 from cnaps.backbones.digests import checksum
 from cnaps.backbones.dinov2 import read_dinov2, read_dinov2_with_registers
@@ -22,6 +22,7 @@ from cnaps.backbones.resnet import original_resnet
 from cnaps.backbones.siglip import read_siglip
 from cnaps.backbones.timm_models import FilmTimmVit, read_timm
 from cnaps.backbones.vit import read_vit
+from cnaps.compute.sharing import view_of
 from cnaps.config.parts import build_part, known_parts, part_arguments, part_name
 from cnaps.storage import original
 from cnaps.storage.container import Header, Tensors
@@ -87,6 +88,7 @@ def open_backbone(
 def original_backbone(state: Tensors, path: Path) -> Backbone:
     backbone = _build(_ORIGINAL)
     original.load_backbone(backbone, state, path)
+    backbone.is_known = True
     return backbone
 
 
@@ -98,6 +100,8 @@ def reference(backbone: Backbone) -> tuple[Header, Tensors]:
         header["revision"] = origin.revision
     if arguments := part_arguments(backbone):
         header["arguments"] = arguments
+    if backbone.film_layers != _without_frozen_norms(backbone):
+        header["frozen_norms"] = True
     return header, {} if _sha256(backbone) else backbone.state_dict()
 
 
@@ -123,6 +127,7 @@ def reopen(header: Header, weights: Tensors, source: BackboneSource | None = Non
             f"the backbone's weights differ from those of {name} that this file was made with "
             f"(SHA-256 {sha256[:12]}...): give a folder that holds those as the backbone"
         )
+    backbone.is_known = True
     return as_stored(backbone, header)
 
 
@@ -130,9 +135,18 @@ def as_stored(backbone: Backbone, header: Header) -> Backbone:
     """The backbone in the layout that a file's reference means, which decides the shapes of its FiLM."""
     if isinstance(backbone, FilmTimmVit) and header.get("stages", 1) == 1:
         return backbone.as_one_stage()
+    if not header.get("frozen_norms") and (layers := _without_frozen_norms(backbone)) != backbone.film_layers:
+        backbone = view_of(backbone)
+        backbone.film_layers = layers
     if header.get("stages", backbone.stages) != backbone.stages:
         raise ValueError(f"this file needs a backbone of {header['stages']} stages, not {backbone.stages}")
     return backbone
+
+
+def _without_frozen_norms(backbone: Backbone) -> list[list[str]]:
+    """The layers that get FiLM in a file that doesn't say "frozen_norms"."""
+    part = backbone.net.get_submodule
+    return [[name for name in names if not is_frozen_norm(part(name))] for names in backbone.film_layers]
 
 
 def _open(
@@ -196,6 +210,7 @@ def _read(name: str, folder: Folder) -> Backbone:
             backbone = reader(folder)
     revision = folder.path.name if folder.repository else None
     backbone.origin = Origin(name, sha256.result(), checksum(backbone), revision)
+    backbone.is_known = True
     speed_up(backbone)
     return backbone
 

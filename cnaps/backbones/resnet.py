@@ -34,7 +34,7 @@ class FilmResNet(Backbone):
     def __init__(self, net: nn.Module, preprocessing: Preprocessing | None = None) -> None:
         super().__init__(net, 0, preprocessing)
         self.net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        stem = len(net.get_parameter("bn1.weight"))
+        stem = len(net.get_submodule("bn1").state_dict()["weight"])
         self.map_widths = (stem, *(len(weights[-1]) for weights in self.film_weights()))
         self.width = self.map_widths[-1]
 

@@ -48,7 +48,7 @@ class FilmTimmVit(StagedTransformer):
     def as_one_stage(self) -> Backbone:
         """The same network, laid out as in files that don't state their backbone's stages."""
         whole = Backbone(self.net, self.width, self.preprocessing)
-        whole.origin = self.origin
+        whole.origin, whole.is_known = self.origin, self.is_known
         return whole
 
 
@@ -69,6 +69,9 @@ def read_timm(folder: Folder) -> Backbone:
         raise ValueError(f"a timm model's weights must be in {WEIGHTS}")
     net = create()
     _check_all_loaded(net.state_dict(), folder.weights[0])
+    first = next((layer for layer in net.modules() if isinstance(layer, torch.nn.Conv2d)), None)
+    if (channels := getattr(net, "in_chans", first.in_channels if first else 3)) != 3:
+        raise ValueError(f"this backbone takes images of {channels} channel(s), and all are read as 3")
     config = net.pretrained_cfg
     mean, std, size = tuple(config["mean"]), tuple(config["std"]), config["input_size"][-1]
     if type(net) is ResNet:  # at the size of the few-shot benchmarks, as the shipped model was trained

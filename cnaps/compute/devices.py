@@ -26,6 +26,21 @@ def sent(values: Tensor, device: torch.device) -> Tensor:
     return values.to(device)
 
 
+def check_full_precision(dtype: torch.dtype) -> None:
+    if dtype.itemsize < 4:
+        raise ValueError(
+            f"these weights are {dtype}, and heads need float32: leave them uncast, and set "
+            "model.precision = 'bfloat16' to run the backbone in half precision"
+        )
+
+
+@contextmanager
+def outside_transforms() -> Iterator[None]:
+    """For work that has no gradient and reads tensors as arrays, which `torch.func` otherwise forbids."""
+    with torch._C._DisableFuncTorch():  # noqa: SLF001
+        yield
+
+
 @contextmanager
 def without_autocast() -> Iterator[None]:
     """Heads need float32 to factorise their systems. A backbone follows `precision` alone."""

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from cnaps.compute.chunks import Chunks
-from cnaps.compute.devices import sent
+from cnaps.compute.devices import check_full_precision, outside_transforms, sent
 from episodes.ahead import one_ahead
 from episodes.batches import Images, as_batch, resized_image, start_resizing
 from episodes.hints import Hints
@@ -32,6 +32,7 @@ class Pixels:
     def __init__(
         self, images: Images, preprocessing: Preprocessing, like: Tensor, reused: bool = False
     ) -> None:
+        check_full_precision(like.dtype)
         self.images = as_batch(images)
         self.preprocessing = preprocessing
         self._like, self._hints = like, Hints(value_range=preprocessing.value_range)
@@ -45,7 +46,7 @@ class Pixels:
         given = self.images.nbytes if isinstance(self.images, Tensor) else 0
         if len(self) * 3 * self.preprocessing.image_size**2 <= max(_KEPT_BYTES, given):
             whole = self._resized(self.images)
-            return whole.clone() if given and whole.data_ptr() == self.images[0].data_ptr() else whole
+            return whole.clone() if given else whole
         spill, parts = Spill(), self.raw_parts(Chunks().slices(len(self)))
         # Floats may need their gradients, which a file can't keep.
         return [
@@ -81,7 +82,10 @@ class Pixels:
         return self._resizing(images)()
 
     def _resizing(self, images: Tensor | Sequence[Any]) -> Callable[[], Tensor]:
-        return start_resizing(images, self.preprocessing, self._hints)
+        wait = start_resizing(images, self.preprocessing, self._hints)
+        each = [images] if isinstance(images, Tensor) else images
+        needs_gradient = any(isinstance(image, Tensor) and image.requires_grad for image in each)
+        return wait if needs_gradient else outside_transforms()(wait)
 
     def raw_parts(self, parts: Iterable[slice]) -> Iterator[Tensor]:
         """`raw` of each part. The next is decoded while the caller works on this one."""

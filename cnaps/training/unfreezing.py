@@ -37,6 +37,9 @@ def _with_trained_copies(backbone: Backbone, names: list[str]) -> Backbone:
     for name in names:
         owner, _, own_name = name.rpartition(".")
         setattr(view.get_submodule(owner), own_name, nn.Parameter(view.get_parameter(name).detach().clone()))
+    norms = [each for each in view.modules() if isinstance(each, nn.BatchNorm2d) and each.track_running_stats]
+    if norms and not any(norm.get_buffer("running_mean").any() for norm in norms):
+        view.pretrained = False  # its norms have never seen a batch, so they have no statistics to keep
     for norm in _learning_norms(view).values():
         for name, buffer in norm.named_buffers():
             setattr(norm, name, buffer.clone())

@@ -172,7 +172,7 @@ class _Watcher(TorchFunctionMode):
             self._sources[memory] = self._sources.get(memory, 0) | sources
 
     def _memory(self, x: Tensor) -> int:
-        owner = x.untyped_storage() if x.layout == torch.strided else x
+        owner = torch.func.debug_unwrap(x).untyped_storage() if x.layout == torch.strided else x
         self._alive[id(owner)] = owner
         return id(owner)
 
