@@ -416,6 +416,10 @@ class CNAPs(nn.Module, HubMixin):
         """Whether the noise is on in train mode with one sample: it was given, and perturbs layers."""
         return self._noise_is_given and self.noise.rate > 0 and not isinstance(self.noise, Readapting)
 
+    @trains_with_noise.setter
+    def trains_with_noise(self, on: bool) -> None:
+        self._noise_is_given = on
+
     @property
     def is_frozen(self) -> bool:
         """Whether an image's features are the same in every task."""
