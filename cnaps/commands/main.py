@@ -10,6 +10,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from functools import cache, partial
 from importlib import import_module
@@ -58,7 +59,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             raise
     except KeyboardInterrupt as stop:
-        print(f"\ncnaps {command}: {str(stop) or 'stopped'}", file=sys.stderr)
+        with suppress(OSError):  # the terminal may be closed
+            print(f"\ncnaps {command}: {str(stop) or 'stopped'}", file=sys.stderr)
         return 128 + getattr(stop, "signal_number", signal.SIGINT)
     else:
         return 0

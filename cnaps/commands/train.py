@@ -63,7 +63,7 @@ def run(
             valid: Episodes | None = validation_tasks(validation, options.valid_tasks, model)
         else:
             valid = _validation_tasks(validation, options, shape, model.image_size)
-        trainer = Trainer(model, episodes, folder, recipe, valid, _fixed_settings(options, data, training))
+        trainer = Trainer(model, episodes, folder, recipe, valid, _fixed_settings(options, data))
         flags = as_flags(options) | as_flags(data) | part_flags | as_flags(recipe)
         notes = {CONFIG_FILE: _config_text(flags | as_flags(sampling) | as_flags(machine))}
         if splits:
@@ -176,11 +176,9 @@ def _validation_tasks(
     return Episodes(datasets, image_size=size, length=options.valid_tasks, **shape)
 
 
-def _fixed_settings(options: Train, data: Data, datasets: list[Dataset]) -> dict[str, Any]:
-    """What decides the tasks, and so may not change in a resume. The data may move."""
-    sizes = [f"{len(dataset.classes)} classes and {len(dataset)} images" for dataset in datasets]
+def _fixed_settings(options: Train, data: Data) -> dict[str, Any]:
+    """The flags that decide the tasks, so that a refused resume can name the one that changed."""
     return {name: getattr(options, name) for name in (*_TASK_SETTINGS, "valid_tasks")} | {
-        "data": sizes,
         "split_seed": data.split_seed,
         "benchmark": data.benchmark,
         **data.hints(),

@@ -1,9 +1,11 @@
 """The processes that torchrun starts, and the device that each uses. One process is the plain case."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch import Tensor, distributed
 # Ranks wait while one of them works alone, and by default NCCL gives up after 10 minutes and gloo after 30.
 # A rank that dies is noticed by torchrun, which needs no timeout for that.
 _PATIENCE = timedelta(days=1)
+_joins = itertools.count()
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -40,13 +43,19 @@ def joined(device: torch.device) -> Iterator[None]:
         return
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    distributed.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE
-    )
-    try:
-        yield
-    finally:
-        distributed.destroy_process_group()
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and distributed.is_nccl_available() else "gloo"
+    store, number, size = _rendezvous()
+    # A program may join again, and must not find the last group's addresses then.
+    own = distributed.PrefixStore(f"cnaps/{next(_joins)}", store)
+    distributed.init_process_group(backend, store=own, rank=number, world_size=size, timeout=_PATIENCE)
+    yield
+    # Not after an error: under NCCL this waits for the other ranks, which wait for this one.
+    distributed.destroy_process_group()
+
+
+@cache
+def _rendezvous() -> tuple[Any, int, int]:
+    return next(distributed.rendezvous("env://"))
 
 
 def rank() -> int:
@@ -65,7 +74,11 @@ def is_mine(index: int) -> bool:
 def summed(values: Tensor) -> Tensor:
     """The sum over processes, in place."""
     if _in_group():
-        reachable = values if values.is_cuda else values.cpu()  # no backend takes MPS tensors
+        # A user's own group may serve one kind of device only, and none serves MPS.
+        kinds = [pair.partition(":")[0] for pair in distributed.get_backend_config().split(",")]
+        reachable = (
+            values if values.device.type in kinds else values.to("cpu" if "cpu" in kinds else kinds[0])
+        )
         distributed.all_reduce(reachable)
         values.copy_(reachable)
     return values

@@ -10,6 +10,8 @@ from cnaps.storage import container
 from cnaps.storage.container import Tensors, under, with_prefix
 from cnaps.storage.nested import flattened, nested
 
+_PLAIN = ("settings", "log_bytes", "made_from", "trained_on", "unreadable")
+
 
 @dataclass
 class Progress:
@@ -38,7 +40,8 @@ class Progress:
         """Note a validation at this step, and say whether it is the best. The NLL breaks ties."""
         best = -math.inf if self.best_accuracy is None else self.best_accuracy
         self.validated, self.stale = self.step, 0 if accuracy > best else self.stale + 1
-        if accuracy > best or (accuracy == best and (nll or 0) <= (self.best_nll or math.inf)):
+        new, old = (math.inf if each is None else each for each in (nll, self.best_nll))
+        if accuracy > best or (accuracy == best and new <= old):
             self.best_accuracy, self.best_nll, self.best_step = accuracy, nll, self.step
         return self.best_step == self.step
 
@@ -51,6 +54,9 @@ class Checkpoint:
         settings: What must not change when the run is resumed.
         states: Of the optimiser, the loss and each callback.
         log_bytes: The length of the log at this step.
+        made_from: The identity of the backbone and the tasks. Before version 4 it is empty, as is the next.
+        trained_on: As in the model.
+        unreadable: The run stopped at an image that it couldn't read, so that image may be gone.
     """
 
     progress: Progress
@@ -59,13 +65,16 @@ class Checkpoint:
     best: Tensors = field(default_factory=dict)
     states: dict[str, Any] = field(default_factory=dict)
     log_bytes: int = 0
+    made_from: dict[str, Any] = field(default_factory=dict)
+    trained_on: dict[str, Any] = field(default_factory=dict)
+    unreadable: bool = False
 
     def write(self, path: Path) -> None:
         tensors, layouts = with_prefix("weights", self.weights) | with_prefix("best", self.best), {}
         for owner, state in self.states.items():
             layouts[owner], own = flattened(state, owner)
             tensors |= with_prefix(f"states.{owner}", own)
-        header = {"progress": asdict(self.progress), "settings": self.settings, "log_bytes": self.log_bytes}
+        header = {"progress": asdict(self.progress)} | {name: getattr(self, name) for name in _PLAIN}
         container.write(path, "checkpoint", header | {"states": layouts}, tensors)
 
     @classmethod
@@ -79,7 +88,8 @@ class Checkpoint:
             else:
                 progress.rates_by_name, states = True, {"optimiser": _adam_state(under("adam", tensors))}
             weights, best = under("weights", tensors), under("best", tensors)
-            return cls(progress, header["settings"], weights, best, states, header["log_bytes"])
+            plain = {name: header[name] for name in _PLAIN[: 2 if header["format_version"] < 4 else None]}
+            return cls(progress, weights=weights, best=best, states=states, **plain)
 
     def check_settings(self, settings: dict[str, Any], defaults: dict[str, Any], folder: Path) -> None:
         """`defaults` stand in for settings that are younger than the checkpoint."""

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from cnaps.compute import ranks
 from cnaps.compute.sharing import view_of
 from cnaps.config.limits import check_limits
-from cnaps.config.parts import part_name
+from cnaps.config.parts import Part, part_name
 from cnaps.config.recipe import Recipe
 from cnaps.config.settings import CHECKPOINT_FILE, Architecture
 from cnaps.features.cache import FeatureCache
@@ -25,7 +25,8 @@ from cnaps.generators.compact import SharedFilm
 from cnaps.model import CNAPs
 from cnaps.storage import container
 from cnaps.storage.container import Tensors
-from cnaps.storage.models import MODEL_FILE, trained_state
+from cnaps.storage.models import MODEL_FILE, stored_state, trained_state
+from cnaps.training import inputs
 from cnaps.training.calibration import calibrate
 from cnaps.training.callbacks import Callback
 from cnaps.training.checkpoint import Checkpoint, Progress
@@ -43,7 +44,7 @@ from cnaps.training.validation import finite_tasks, validate
 from cnaps.uncertainty.calibration import Calibration
 from cnaps.uncertainty.methods import Dropout, Posterior
 from cnaps.uncertainty.posterior import has_posterior
-from episodes import Episode, Episodes
+from episodes import DataError, Episode, Episodes
 from episodes.files import STOP_SIGNALS, handling
 from episodes.tasks import each_episode
 
@@ -93,7 +94,8 @@ def train(
 
     Raises:
         FileExistsError: If `out` holds a run, and neither `resume` nor `overwrite` is set.
-        ValueError: If the run diverges, or is resumed with other settings.
+        ValueError: If the run diverges, is resumed with other data, backbone weights or settings, or if
+            `CNAPs.load` couldn't build one of the model's parts again.
         KeyboardInterrupt: After Ctrl-C or SIGTERM, once the step is finished and saved.
 
     Examples:
@@ -106,10 +108,37 @@ def train(
         32
     """
     check_limits({"workers": workers})
-    with claimed(Path(out).expanduser(), resume, overwrite) as folder:
+    device = next(model.parameters()).device
+    with ranks.joined(device), claimed(Path(out).expanduser(), resume, overwrite) as folder:
         folder.restore_preprocessing(model)
         Trainer(model, episodes, folder, recipe or Recipe(), valid, callbacks=callbacks).run(workers, {})
     return model
+
+
+def _check_loadable(model: CNAPs) -> None:
+    """Build the parts again as `CNAPs.load` will. Plain modules are left to `load_weights`."""
+    parts = model._described()  # noqa: SLF001
+    roles = parts.pop("unbuildable")
+    modules = {
+        "set_encoder": model.set_encoder,
+        "generator": model.feature_adaptation_network,
+        "head": model.head,
+    }
+    for role in roles:
+        if isinstance(modules[role], Part):
+            raise ValueError(
+                f"the trained model couldn't be loaded: a file can't describe its {role}, a {parts[role]}. "
+                "Give its class a public name, and its constructor only named numbers, strings and lists"
+            )
+    if not roles:
+        built = CNAPs(model.backbone, **parts)
+        own, again = ({k: v.shape for k, v in stored_state(each, {}).items()} for each in (model, built))
+        names = tuple(f"{name}." for name, part in model.named_children() if part in modules.values())
+        if misfits := [name for name, _ in own.items() ^ again.items() if name.startswith(names)]:
+            raise ValueError(
+                f"the trained model couldn't be loaded: its parts' constructors don't give {min(misfits)} "
+                "as it is now. Make each part's layers in its constructor"
+            )
 
 
 class Trainer:
@@ -148,6 +177,9 @@ class Trainer:
         for size in recipe.image_sizes:
             view_of(model).image_size = size  # refuses a size that the backbone can't take
         self._episodes = episodes if isinstance(episodes, Episodes) else each_episode(episodes)
+        self._given, self._split_seed = episodes, (fixed or {}).get("split_seed")
+        self._seen: set[tuple[str, str]] = set()  # the datasets and classes in a stream of tasks
+        self._caught: list[int] = []  # stop signals, which wait until the step is saved
         self._stages = self._planned_stages()
         if self.steps and model.swag is not None:  # it describes weights that are about to change
             model.swag = None
@@ -201,7 +233,7 @@ class Trainer:
     def run(self, workers: int, notes: Mapping[str, str]) -> None:
         """`notes` are text files for a new run's folder."""
         with unfrozen(self.model, self.recipe.unfreeze if self.steps else 0) as unfrozen_names:
-            self._start(unfrozen_names, notes)
+            repaired = self._start(unfrozen_names, notes)
             own_cache = self.model.cache
             try:
                 if self.recipe.cache_gb:
@@ -214,6 +246,8 @@ class Trainer:
                         self._validate()  # the starting weights compete too
                     # From here on, the trained parts answer every task.
                     self.model.architecture = self.model.architecture.with_fallback(False)
+                    if repaired:
+                        self._take_repair(repaired, notes)
                     for stage in self._stages:
                         if self.step < stage.steps.stop and not self.progress.stopped:
                             self._train(stage, workers)
@@ -221,17 +255,34 @@ class Trainer:
             except Exception as error:
                 if self.is_first and (isinstance(error, Diverged) or not self.step):
                     self._run_folder.discard_replacement()  # there is nothing worth resuming
+                if isinstance(error, DataError) and inputs.blames_an_image(error, self._given, self._valid):
+                    self._advise_repair(error)
                 raise
             finally:
                 self.model.eval().cache = own_cache
         ranks.from_first(self._run_folder.finish)
 
-    def _start(self, unfrozen_names: list[str], notes: Mapping[str, str]) -> None:
+    def _start(self, unfrozen_names: list[str], notes: Mapping[str, str]) -> list[str]:
+        """Returns what a repair has changed in the data since the checkpoint."""
         folder = self._run_folder
+        if not folder.resumes:
+            _check_loadable(self.model)
+        given = self.model, self._weights(), self._given, self._valid
+        self._made_from = ranks.from_first(lambda: inputs.made_from(*given))
         # Every process starts from rank 0's weights, whatever seeded its own.
         saved: Checkpoint = ranks.from_first(folder.read if folder.resumes else self._checkpoint)
         defaults = Choices.of(Recipe()).settings | asdict(Architecture())
-        saved.check_settings(self._settings, defaults, folder.out)
+        # Checkpoints without a record of their data have only its size.
+        datasets = self._given.datasets if isinstance(self._given, Episodes) else ()
+        sizes = {"data": [f"{len(each.classes)} classes and {len(each)} images" for each in datasets]}
+        saved.check_settings(self._settings | (sizes if datasets else {}), defaults, folder.out)
+        changes = inputs.changes(saved.made_from, self._made_from)
+        if changes and not (saved.unreadable and inputs.is_repair(saved.made_from, self._made_from)):
+            raise ValueError(
+                f"{folder.out} was started with other data or weights ({'; '.join(changes)}). "
+                "Put back what it had, or start a new run from this run's model"
+            )
+        self.model.trained_on = saved.trained_on = saved.trained_on or ranks.from_first(self._trained_on)
         self.progress, self._best = saved.progress, saved.best
         if self.steps:
             self.model.calibration = Calibration()
@@ -249,6 +300,40 @@ class Trainer:
                 callback.load_state_dict(saved.states[name])
         ranks.from_first(folder.tidy if folder.resumes else lambda: folder.begin(saved, notes))
         ranks.from_first(lambda: self._log.cut_to(saved.log_bytes))
+        return changes
+
+    def _trained_on(self) -> dict[str, Any]:
+        """The classes that the starting model saw, and those of this run."""
+        record: dict[str, Any] = {"finished": False}
+        for split, tasks in (("train", self._episodes if self.steps else None), ("valid", self._valid)):
+            earlier = self.model.trained_on.get(split, [])
+            record[split] = earlier + [
+                m for m in inputs.marks_of(tasks, self._split_seed) if m not in earlier
+            ]
+        return record
+
+    def _advise_repair(self, error: DataError) -> None:
+        if self.is_first and (self._run_folder.place / CHECKPOINT_FILE).exists():
+            self._run_folder.allow_repair()
+            raise DataError(
+                f"{error}. The run is saved: repair or delete this image and resume, "
+                "or resume with --skip_corrupt"
+            ) from None
+
+    def _take_repair(self, changes: list[str], notes: Mapping[str, str]) -> None:
+        logger.warning("going on with the repaired data (%s)", "; ".join(changes))
+        # Later scores must compete with one on the same images.
+        if self.step and self._valid is not None and any(each.startswith("validation") for each in changes):
+            model, progress, weights = self.model.eval(), self.progress, self._weights()
+            model.architecture = model.architecture.with_fallback(
+                self._had_fallback and not progress.best_step
+            )
+            model.load_state_dict(self._best, strict=False)
+            progress.best_accuracy, progress.best_nll = validate(model, self._valid)
+            model.load_state_dict(weights, strict=False)
+            model.architecture = model.architecture.with_fallback(False)
+        ranks.from_first(lambda: self._run_folder.write_notes(notes))  # they may now have skip_corrupt
+        self._save()
 
     def _new_updater(self, stage: Stage, unfrozen_names: list[str]) -> Updater:
         trained = {}
@@ -265,11 +350,18 @@ class Trainer:
         bar = tqdm(total=end, initial=self.step, desc="training", unit="step", disable=not self.is_first)
         watch = Watch(self.model, self._updaters[stage.steps], len(stage.steps))
         tasks = stage.tasks(range(self.step * per_step, end * per_step), workers)
-        caught: list[int] = []  # so that the step ends, and is saved
+        caught = self._caught
         with handling(STOP_SIGNALS, lambda number, _: caught.append(number)), closing(tasks), bar:
             while self.step < end and not progress.stopped:
-                with batch_statistics(self.model):
-                    entry = self._step(stage, tasks, watch)
+                statistics = {name: value.clone() for name, value in running_statistics(self.model).items()}
+                try:
+                    with batch_statistics(self.model):
+                        entry = self._step(stage, tasks, watch)
+                except (DataError, Interrupted):
+                    if self.step:
+                        self.model.load_state_dict(statistics, strict=False)
+                        self._save()
+                    raise
                 if entry:
                     self.log(**entry)
                     bar.set_postfix(loss=entry["loss"], refresh=False)
@@ -296,10 +388,27 @@ class Trainer:
                 if stop or is_last or (is_due and entry and entry["loss"] is not None):
                     self._save()
                 if stop:
-                    number = caught[0] if caught else signal.SIGTERM
-                    raise Interrupted(f"stopped and saved at step {self.step}: resume to go on", number)
+                    raise self._interruption()
         if caught:
-            raise Interrupted(f"stopped and saved at step {self.step}: resume to go on", caught[0])
+            raise self._interruption()
+
+    def _interruption(self) -> Interrupted:
+        number = self._caught[0] if self._caught else signal.SIGTERM
+        return Interrupted(f"stopped and saved at step {self.step}: resume to go on", number)
+
+    def _loaded(self, tasks: Iterator[Any], failures: list[str | None]) -> Iterator[Any]:
+        """The tasks, up to a failure that all processes must hear of. None stands for a stop signal."""
+        try:
+            for task in tasks:
+                if isinstance(task, Episode) and not isinstance(self._episodes, Episodes):
+                    self._seen.update((task.dataset, name) for name in task.classes)
+                yield task
+        except DataError as error:
+            failures.append(str(error))
+        except Exception:
+            if not self._caught:  # a signal also kills workers that are still starting
+                raise
+            failures.append(None)
 
     def _step(self, stage: Stage, tasks: Iterator[Any], watch: Watch) -> dict[str, Any] | None:
         """One optimiser step. Gives its log entry, or None if the tasks ran out."""
@@ -308,7 +417,8 @@ class Trainer:
         mine = [step * per_step + offset for offset in range(per_step) if ranks.is_mine(offset)]
         figures, missing, working = torch.zeros(3, device=self._device), len(mine), 0.0
         self.model.train()
-        for index, task in zip(mine, islice(tasks, len(mine)), strict=False):
+        failures: list[str | None] = []
+        for index, task in zip(mine, self._loaded(islice(tasks, len(mine)), failures), strict=False):
             loaded = time.perf_counter()
             # A head's solver raises this error on features that aren't finite.
             with seeded(self._device, self.recipe.seed, index, "global"), suppress(torch.linalg.LinAlgError):
@@ -322,6 +432,8 @@ class Trainer:
         shared = ranks.summed(torch.tensor([*figures.tolist(), missing], dtype=torch.float64))
         losses, accuracies, used, lacking = shared.tolist()
         if lacking:
+            for failure in ranks.gathered(failures):
+                raise DataError(failure) if failure else self._interruption()
             return None
         factor = float(self._choices.schedule(step - stage.steps.start, len(stage.steps)))
         if used:
@@ -402,14 +514,22 @@ class Trainer:
         if self._updater:
             states["optimiser"] = self._updater.state()
         kept = {owner: state for owner, state in states.items() if state}
-        return Checkpoint(self.progress, self._settings, self._weights(), self._best, kept)
+        return Checkpoint(
+            self.progress, self._settings, self._weights(), self._best, kept, made_from=self._made_from
+        )
 
     def _save(self) -> None:
         """Write the best model so far, then the checkpoint. After a kill between them, the work is redone."""
         paths = [self._run_folder.place / name for name in (MODEL_FILE, CHECKPOINT_FILE)]
 
+        seen = inputs.with_names(self.model.trained_on["train"], ranks.gathered(list(self._seen)))
+        progress = {"finished": self.progress.finished, "step": self.step, "steps": self.steps}
+        self.model.trained_on = self.model.trained_on | {"train": seen} | progress
+
         def write() -> None:
-            checkpoint = replace(self._checkpoint(), log_bytes=len(self._log))
+            checkpoint = replace(
+                self._checkpoint(), log_bytes=len(self._log), trained_on=self.model.trained_on
+            )
             self.model.load_state_dict(self._best, strict=False)
             try:
                 self.model.save(paths[0])

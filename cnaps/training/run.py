@@ -92,9 +92,16 @@ class RunFolder:
             )
         with Outputs(FILES, False, ours=is_run_file, folder=self.place).together():
             checkpoint.write(self.place / CHECKPOINT_FILE)
-            for name, text in {LOG_FILE: "", **notes}.items():
-                with atomic_path(self.place / name) as partial:
-                    partial.write_text(text, encoding="utf-8")
+            self.write_notes({LOG_FILE: "", **notes})
+
+    def write_notes(self, notes: Mapping[str, str]) -> None:
+        for name, text in notes.items():
+            with atomic_path(self.place / name) as partial:
+                partial.write_text(text, encoding="utf-8")
+
+    def allow_repair(self) -> None:
+        """Note in the checkpoint that the run stopped at an unreadable image."""
+        replace(self.read(), unreadable=True).write(self.place / CHECKPOINT_FILE)
 
     def read(self) -> Checkpoint:
         return Checkpoint.read(self.place / CHECKPOINT_FILE)

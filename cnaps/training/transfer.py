@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cnaps.backbones.opening import BackboneSource
+from cnaps.compute import ranks
 from cnaps.config.recipe import Recipe, transfer_settings
 from cnaps.config.settings import Architecture
 from cnaps.model import CNAPs
@@ -63,7 +64,7 @@ def train_transfer(
     parts["arguments"] = {role: arguments.pop(role) for role in Architecture.PARTS if role in arguments}
     recipe = Recipe(**settings, arguments=arguments)
     training, validation = split_domains(domains, open_datasets, hold_out=count > 0)
-    model = CNAPs(backbone, **parts, seed=recipe.seed).to(device)
+    model = CNAPs(backbone, **parts, seed=recipe.seed).to(ranks.pick_device(str(device)))
     way, resize = way if "way" in changes else fitted_way(way, training), model.preprocessing.resize
     size = None if recipe.image_sizes else model.image_size
     episodes = Episodes(training, way, shot, query, recipe.seed, image_size=size, resize=resize)
