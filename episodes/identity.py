@@ -55,9 +55,16 @@ def dataset_identity(dataset: Dataset) -> Record:
 def episodes_identity(episodes: Episodes) -> Record:
     """The datasets' identities, and each setting that changes pixels or tasks. The length is left out."""
     transform = episodes.transform
-    settings = asdict(episodes._samplers[0]._shape) | {  # noqa: SLF001
-        "seed": episodes._seed,  # noqa: SLF001
-        "weights": episodes._shares.tolist(),  # noqa: SLF001
+    if hasattr(episodes, "_samplers"):
+        settings = asdict(episodes._samplers[0]._shape)  # noqa: SLF001
+        settings |= {"seed": episodes._seed, "epoch": episodes._epoch}  # noqa: SLF001
+        settings |= {"weights": episodes._shares.tolist()}  # noqa: SLF001
+    else:  # a subclass that lists its plans
+        plans = map(episodes.plan, range(len(episodes)))
+        settings = {
+            "tasks": _hashed([(p.dataset, p.support_ids.tolist(), p.query_ids.tolist()) for p in plans])
+        }
+    settings |= {
         "image_size": episodes.image_size,
         "resize": episodes.resize,
         "augment": transform and re.sub(r" at 0x\w+|\s*\n\s*", "", repr(transform)),
@@ -71,15 +78,16 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     for key in [key for key in now if key in before and key != "name" and before[key] != now[key]]:
         if key == "classes":
             found += [f"{now['name']} {change}" for change in _class_changes(before[key], now[key])]
-        elif key != "datasets":
+        elif key == "datasets":
+            for old, new in zip_longest(before[key], now[key]):
+                if old and new:
+                    found += differences(old, new)
+                else:
+                    found.append(f"the dataset {(old or new)['name']} is {'gone' if old else 'new'}")
+        else:
             found.append(f"{key} was {before[key]} and is now {now[key]}")
     if list(before.get("classes", ())) != list(now.get("classes", ())) and not found:
         found.append(f"{now['name']} has its classes in another order")
-    for old, new in zip_longest(before.get("datasets", ()), now.get("datasets", ())):
-        if old and new:
-            found += differences(old, new)
-        else:
-            found.append(f"the dataset {old['name']} is gone" if old else f"the dataset {new['name']} is new")
     return found
 
 

@@ -72,7 +72,11 @@ def blames_an_image(error: Exception, *episodes: object) -> bool:
 def marks_of(tasks: object, split_seed: int | None) -> list[Record]:
     """The classes of an `Episodes` or of a list of episodes."""
     if isinstance(tasks, Episodes):
-        return [class_marks(d) | {"split": d.split, "split_seed": split_seed} for d in tasks.datasets]
+        return [
+            class_marks(each)
+            | {"split": each.split, "split_seed": split_seed if each.split_is_seeded else None}
+            for each in tasks.datasets
+        ]
     listed = tasks if isinstance(tasks, list) else ()
     return with_names([], [(task.dataset, name) for task in listed for name in task.classes])
 

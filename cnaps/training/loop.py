@@ -37,7 +37,7 @@ from cnaps.training.priors import PriorStage
 from cnaps.training.rates import learning_rates
 from cnaps.training.run import RunFolder, claimed
 from cnaps.training.stages import FilmStage, Stage
-from cnaps.training.stream import Preparation, seeded
+from cnaps.training.stream import Preparation, possible_steps, seeded
 from cnaps.training.unfreezing import batch_statistics, running_statistics, unfrozen
 from cnaps.training.updater import Updater
 from cnaps.training.validation import finite_tasks, validate
@@ -78,8 +78,8 @@ def train(
 
     Args:
         model: The starting weights, which are kept if no later ones do better on `valid`.
-        episodes: `Episode`s, or (support, labels, query, labels) tuples. Training ends early if they do. To
-            resume, they must come in the same order again.
+        episodes: `Episode`s, (support, labels, query, labels) tuples, or other libraries' tasks. Training
+            ends early, with a warning, if they do. To resume, they must come in the same order again.
         out: The run folder.
         recipe: The settings. By default `Recipe()`.
         valid: A finite number of episodes of other classes. With them, the model ends with the weights
@@ -166,11 +166,7 @@ class Trainer:
             raise ValueError("patience counts validations, and this run has no validation tasks")
         if recipe.tensorboard:
             as_events([])  # the package may be missing
-        self.steps = recipe.steps
-        with suppress(TypeError):
-            self.steps = min(self.steps, len(episodes) // recipe.tasks_per_step)  # type: ignore[arg-type]
-        if recipe.steps and not self.steps:
-            raise ValueError(f"there are too few episodes for one step of {recipe.tasks_per_step} tasks")
+        self.steps = possible_steps(episodes, recipe)
         if self.steps and not (recipe.unfreeze or any(weight.requires_grad for weight in model.parameters())):
             logger.warning("this model has nothing to train, so it is only calibrated")
             self.steps = 0
@@ -282,7 +278,9 @@ class Trainer:
                 f"{folder.out} was started with other data or weights ({'; '.join(changes)}). "
                 "Put back what it had, or start a new run from this run's model"
             )
-        self.model.trained_on = saved.trained_on = saved.trained_on or ranks.from_first(self._trained_on)
+        self.model.trained_on = saved.trained_on or self.model.trained_on
+        if not (saved.trained_on and saved.made_from["training"]):  # nothing vouches that they are the same
+            self.model.trained_on = saved.trained_on = ranks.from_first(self._trained_on)
         self.progress, self._best = saved.progress, saved.best
         if self.steps:
             self.model.calibration = Calibration()

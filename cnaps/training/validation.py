@@ -14,16 +14,13 @@ from cnaps.features.cache import FeatureCache
 from cnaps.model import CNAPs
 from cnaps.training.stream import seeded
 from episodes import Episode, Episodes
-from episodes.tasks import each_episode
+from episodes.tasks import check_finite, each_episode
 
 
 def finite_tasks(valid: Iterable[Any]) -> Sequence[Episode] | Episodes:
-    if isinstance(valid, Episodes):
-        try:
-            len(valid)
-        except TypeError:
-            raise ValueError("validation episodes need an end: give Episodes a length") from None
-    tasks = valid if isinstance(valid, Episodes) else list(each_episode(valid))
+    check_finite(valid, "validation")
+    with seeded(torch.device("cpu"), 0, 0, "validation tasks"):  # the same on every rank and resume
+        tasks = valid if isinstance(valid, Episodes) else list(each_episode(valid))
     if not len(tasks):
         raise ValueError("there are no validation episodes")
     return tasks

@@ -14,7 +14,7 @@ SHORT = Recipe(steps=4, resplits=1, checkpoint_every=1, calibration="global")
 
 
 def weights(model):
-    return torch.cat([value.flatten() for value in model.state_dict().values()])
+    return torch.cat([value.flatten() for name, value in model.state_dict().items() if name != "settings"])
 
 
 def log_of(run):

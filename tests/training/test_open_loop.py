@@ -102,6 +102,7 @@ def test_a_recipe_of_plain_functions_trains_as_a_loop_by_hand_does(new_model, ta
         sgd.param_groups[0]["lr"] = 0.01 * (1 - step / 4)
         loss(plain(task.support, task.support_labels, task.query)[0], task.query_labels).backward()
         sgd.step()
+    plain.trained_on = ours.trained_on
     torch.testing.assert_close(ours.state_dict(), plain.state_dict())
     other = replace(recipe, optimiser=partial(torch.optim.SGD, momentum=0.6))
     with pytest.raises(ValueError, match="optimiser's arguments"):

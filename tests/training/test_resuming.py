@@ -16,6 +16,7 @@ import torch
 from PIL import Image
 
 from cnaps import CNAPs
+from cnaps.evaluation import load_tasks, save_tasks
 from cnaps.heads import LinearClassifierAdaptationNetwork
 from cnaps.training import Callback, Recipe, train
 from cnaps.training.checkpoint import Progress
@@ -188,6 +189,16 @@ def test_a_part_that_could_not_be_loaded_is_refused_untrained(new_model, data, t
         with pytest.raises(ValueError, match="couldn't be loaded.*head"):
             run(model, data, tmp_path / "run")
         assert not list(tmp_path.glob("run/*.safetensors"))
+
+
+def test_saved_tasks_serve_for_validation(new_model, data, tmp_path):
+    def saved(seed):
+        save_tasks(episodes(data, "valid", length=2, seed=seed), tmp_path / f"{seed}.json")
+        return load_tasks(tmp_path / f"{seed}.json", open_dataset(data, "valid"), image_size=24)
+
+    train(new_model(), episodes(data, "train"), tmp_path / "run", RECIPE, valid=saved(0))
+    with pytest.raises(ValueError, match="validation"):
+        train(new_model(), episodes(data, "train"), tmp_path / "run", RECIPE, valid=saved(1), resume=True)
 
 
 def test_a_perfect_nll_stays_the_best():
