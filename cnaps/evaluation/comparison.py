@@ -23,8 +23,7 @@ from cnaps.evaluation.task_list import save_tasks
 from cnaps.evaluation.validation import BaselineFitting
 from cnaps.features.cache import digest
 from cnaps.features.embedder import runs_in_half
-from episodes import Dataset, Episodes
-from episodes.benchmarks.listed import ListedEpisodes
+from episodes import Dataset
 from episodes.identity import dataset_identity, episodes_identity
 
 logger = logging.getLogger("cnaps")
@@ -170,7 +169,9 @@ class Comparison:
         identity["half precision"] = any(runs_in_half(each.precision, each.backbone) for each in models)
         identity["calibrate"] = [each.title for each in self.entrants if each.is_baseline]
         identity["tune"] = bool(self.fitting.settings)
-        identity["datasets"] = list(map(_tasks_identity, planned_groups(tasks)))
+        identity["datasets"] = [
+            {"name": each.datasets[0].name} | episodes_identity(each) for each in planned_groups(tasks)
+        ]
         identity["the list of methods"] = [each.title for each in self.entrants]
         keys = {each: f"the method {each.title!r}" for each in self.entrants}
         identity |= {key: method_digest(each.method) for each, key in keys.items()}
@@ -222,14 +223,3 @@ class Comparison:
             lacking = Counter(task.dataset for task in answers[model] if task.outsider_novelty is None)
             for name, count in lacking.items():
                 logger.warning("%s: %d tasks use every class, and so have no outsiders", name, count)
-
-
-def _tasks_identity(episodes: Episodes) -> dict[str, Any]:
-    """Listed tasks have no settings that draw them. Each is checked by its own digest."""
-    name = {"name": episodes.datasets[0].name}
-    if isinstance(episodes, ListedEpisodes):
-        return name | {
-            "image_size": episodes.image_size,
-            "datasets": [*map(dataset_identity, episodes.datasets)],
-        }
-    return name | episodes_identity(episodes)
