@@ -17,6 +17,7 @@ from cnaps.model import CNAPs
 from cnaps.training.domains import new_domain
 from episodes import Episode, Episodes
 from episodes.batches import as_batch, resized
+from episodes.files import STOP_SIGNALS
 from episodes.sampling.seeding import seeded_globals
 from episodes.tasks import count_tasks, each_episode
 
@@ -128,5 +129,5 @@ class _Prepared(torch.utils.data.Dataset[Episode | Exception]):
 
 
 def _leave_signals_to_the_trainer(worker: int) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
