@@ -127,15 +127,6 @@ def _is_channels_first(batch: Tensor | np.ndarray) -> bool:
     )
 
 
-def resized(images: Tensor | Sequence[Any], size: int, resize: str) -> Tensor:
-    """uint8 [N, 3, size, size]. Float images stay as they are, since it takes a model to read them."""
-    if isinstance(images, Tensor) and images.is_floating_point():
-        return images
-    if len(images) and all(_is_planes(image) and "float" in str(image.dtype) for image in images):
-        return _stacked([_as_tensor(image).expand(3, -1, -1) for image in images], Preprocessing())
-    return start_resizing(images, Preprocessing(size, resize=resize), Hints())()
-
-
 def value_range_of(images: Tensor | list[Any]) -> Sequence[float] | None:
     """The values of black and of white that the images' source was opened with."""
     listed = () if isinstance(images, Tensor) else images

@@ -38,7 +38,6 @@ from cnaps.training import Recipe
 from cnaps.training.loss import task_loss
 from cnaps.uncertainty import Dropout
 from episodes import Episode
-from episodes.batches import resized
 
 WAY = 10
 VARIANTS = {
@@ -300,9 +299,8 @@ def adaptation_memory(options: argparse.Namespace) -> None:
 def cached_training(options: argparse.Namespace) -> None:
     model = CNAPs("facebook/dinov2-small", set_encoder="labelled", generator="none", head="evidence")
     task = task_of(20, torch.uint8)
-    task = replace(
-        task, support=resized(task.support, 224, "antialias"), query=resized(task.query, 224, "antialias")
-    )
+    support, query = (model.pixels(part).raw(slice(None)) for part in (task.support, task.query))
+    task = replace(task, support=support, query=query)
     (plain,) = fastest(1, partial(we_train, model, task))
     model.cache = FeatureCache()
     (cached,) = fastest(3, partial(we_train, model, task))

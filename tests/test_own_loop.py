@@ -90,3 +90,10 @@ def test_functional_gradients_are_autograds(options, floats):
     )
     torch.testing.assert_close(tuple(got.values()), expected)
     assert any(each.any() for each in expected)
+
+
+@pytest.mark.parametrize("new_domains", [0, 1])
+def test_floats_are_trained_on_as_bytes_are(tmp_path, new_domains):
+    recipe = {"image_sizes": (24,), "new_domains": new_domains}
+    floats = TASK[0] / 255, LABELS, TASK[2] / 255
+    assert losses(small(), tmp_path / "a", floats, **recipe) == losses(small(), tmp_path / "b", **recipe)

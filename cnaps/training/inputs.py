@@ -22,7 +22,7 @@ def made_from(model: CNAPs, trained: Tensors, train: object, valid: object) -> R
     for name, value in model.backbone.state_dict().items():
         if f"backbone.{name}" not in trained:
             frozen = zlib.crc32(value.float().cpu().contiguous().numpy().data, frozen)
-    plain = Preparation((model.image_size,), model.preprocessing.resize, 0, 0)
+    plain = Preparation((model.image_size,), model.preprocessing, 0, 0)
 
     def identity(tasks: object) -> Record:
         if isinstance(tasks, Episodes):

@@ -184,6 +184,7 @@ class Trainer:
         settings = self._choices.settings | asdict(model.architecture.with_fallback(False))
         settings["image_size"] = model.image_size
         settings |= {"noise": model.noise.to_dict() if recipe.samples > 1 else None, **(fixed or {})}
+        settings["training_noise"] = model.noise.to_dict() if model.trains_with_noise else None
         self._settings = {k: v for k, v in settings.items() if k not in _FREE_SETTINGS}
         self._log = Log(run_folder.place, recipe.tensorboard)
         self._best: Tensors = {}
@@ -267,6 +268,11 @@ class Trainer:
         self._made_from = ranks.from_first(lambda: inputs.made_from(*given))
         # Every process starts from rank 0's weights, whatever seeded its own.
         saved: Checkpoint = ranks.from_first(folder.read if folder.resumes else self._checkpoint)
+        if "training_noise" not in saved.settings:  # an older run goes on as it began
+            self.model.trains_with_noise = False
+            del self._settings["training_noise"]
+            if running_statistics(self.model).keys() - saved.weights.keys():
+                self.model.backbone.pretrained = True
         defaults = Choices.of(Recipe()).settings | asdict(Architecture())
         # Checkpoints without a record of their data have only its size.
         datasets = self._given.datasets if isinstance(self._given, Episodes) else ()

@@ -16,8 +16,10 @@ from cnaps.config.recipe import Recipe
 from cnaps.model import CNAPs
 from cnaps.training.domains import new_domain
 from episodes import Episode, Episodes
-from episodes.batches import as_batch, resized
+from episodes.batches import as_batch, start_resizing
 from episodes.files import STOP_SIGNALS
+from episodes.hints import Hints
+from episodes.preprocessing import Preprocessing
 from episodes.sampling.seeding import seeded_globals
 from episodes.tasks import count_tasks, each_episode
 
@@ -48,20 +50,21 @@ class Preparation:
     """Turns an episode's images into tensors at one of `sizes`, with a share of them in a new domain."""
 
     sizes: Sequence[int]
-    resize: str
+    preprocessing: Preprocessing
     new_domains: float
     seed: int
 
     @classmethod
     def of(cls, model: CNAPs, recipe: Recipe) -> Self:
         sizes = recipe.image_sizes or (model.image_size,)
-        return cls(sizes, model.preprocessing.resize, recipe.new_domains, recipe.seed)
+        return cls(sizes, model.preprocessing, recipe.new_domains, recipe.seed)
 
     def __call__(self, episode: Episode, index: int) -> Episode:
         rng = task_rng(self.seed, index, "images")
-        size = int(rng.choice(self.sizes))
+        settings = replace(self.preprocessing, image_size=int(rng.choice(self.sizes)), draft=False)
+        # Floats from 0 to 1 become bytes, and normalised ones stay as they are.
         support, query = (
-            resized(as_batch(part), size, self.resize) for part in (episode.support, episode.query)
+            start_resizing(as_batch(part), settings, Hints())() for part in (episode.support, episode.query)
         )
         if rng.random() < self.new_domains and support.dtype == query.dtype == torch.uint8:
             support, query = new_domain(torch.cat([support, query]), rng).split([len(support), len(query)])

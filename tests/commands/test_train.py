@@ -64,7 +64,8 @@ def test_a_models_settings_survive_training_and_its_config_repeats_it(command, b
     command("train", *flags, "--model", tmp_path / "start.safetensors", "--out", tmp_path / "a")
     command("train", "--config", tmp_path / "a" / "config.yaml", "--out", tmp_path / "b")
     before, after = CNAPs.load(tmp_path / "start.safetensors"), CNAPs.load(tmp_path / "b")
-    for name in ("image_size", "photo_size", "noise", "preprocessing", "architecture"):
+    after.fallback = None  # training adds one if its step beats the starting weights
+    for name in ("image_size", "photo_size", "noise", "trains_with_noise", "preprocessing", "architecture"):
         assert getattr(after, name) == getattr(before, name)
 
 
