@@ -8,18 +8,18 @@ if TYPE_CHECKING:
     from cnaps.backbones.base import Backbone as Backbone
     from cnaps.backbones.resnet import FilmResNet as FilmResNet
     from cnaps.classifier import Classifier as Classifier
-    from cnaps.encoders import Encoder as Encoder
-    from cnaps.encoders import SupportSet as SupportSet
-    from cnaps.encoders.original import SetEncoder as SetEncoder
     from cnaps.ensemble import Ensemble as Ensemble
     from cnaps.features.cache import FeatureCache as FeatureCache
-    from cnaps.generators import FilmGenerator as FilmGenerator
-    from cnaps.generators import NullFeatureAdaptationNetwork as NullFeatureAdaptationNetwork
-    from cnaps.generators.original import FilmAdaptationNetwork as FilmAdaptationNetwork
-    from cnaps.generators.original import FilmArAdaptationNetwork as FilmArAdaptationNetwork
     from cnaps.heads import Head as Head
     from cnaps.heads import LinearClassifierAdaptationNetwork as LinearClassifierAdaptationNetwork
     from cnaps.model import CNAPs as CNAPs
+    from cnaps.networks import Encoder as Encoder
+    from cnaps.networks import FilmGenerator as FilmGenerator
+    from cnaps.networks import NullFeatureAdaptationNetwork as NullFeatureAdaptationNetwork
+    from cnaps.networks import SupportSet as SupportSet
+    from cnaps.networks.film import FilmAdaptationNetwork as FilmAdaptationNetwork
+    from cnaps.networks.film import FilmArAdaptationNetwork as FilmArAdaptationNetwork
+    from cnaps.networks.set_encoder import SetEncoder as SetEncoder
     from cnaps.prediction import Prediction as Prediction
     from cnaps.task import Task as Task
     from episodes.preprocessing import Preprocessing as Preprocessing
@@ -29,20 +29,20 @@ _HOMES = {
     "Backbone": "backbones.base",
     "CNAPs": "model",
     "Classifier": "classifier",
-    "Encoder": "encoders",
+    "Encoder": "networks",
     "Ensemble": "ensemble",
     "FeatureCache": "features.cache",
-    "FilmAdaptationNetwork": "generators.original",
-    "FilmArAdaptationNetwork": "generators.original",
-    "FilmGenerator": "generators",
+    "FilmAdaptationNetwork": "networks",
+    "FilmArAdaptationNetwork": "networks",
+    "FilmGenerator": "networks",
     "FilmResNet": "backbones.resnet",
     "Head": "heads",
     "LinearClassifierAdaptationNetwork": "heads",
-    "NullFeatureAdaptationNetwork": "generators",
+    "NullFeatureAdaptationNetwork": "networks",
     "Prediction": "prediction",
     "Preprocessing": "features.pixels",
-    "SetEncoder": "encoders",
-    "SupportSet": "encoders",
+    "SetEncoder": "networks",
+    "SupportSet": "networks",
     "Task": "task",
     "overlay": "adaptation.heat_maps",
 }

@@ -38,13 +38,13 @@ from cnaps.compute.sharing import snapshot_of, view_of
 from cnaps.config.limits import check_limits
 from cnaps.config.parts import part_name
 from cnaps.config.settings import DEFAULT_BACKBONE, SHIPPED, Architecture, Precision
-from cnaps.encoders.base import Encoder, SupportSet, as_encoder
+from cnaps.embedder import Embedder, batch_norm_names, runs_in_half
 from cnaps.features.cache import FeatureCache
-from cnaps.features.embedder import Embedder, batch_norm_names, runs_in_half
 from cnaps.features.pixels import Pixels
-from cnaps.generators.base import FilmGenerator, as_generator
 from cnaps.heads.base import Context, Head
 from cnaps.interop.hub import HubMixin
+from cnaps.networks.encoder import Encoder, SupportSet, as_encoder
+from cnaps.networks.generator import FilmGenerator, as_generator
 from cnaps.storage import container, migrations, models, original
 from cnaps.storage.container import Header, Tensors, under
 from cnaps.task import Task

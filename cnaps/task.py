@@ -22,8 +22,8 @@ from cnaps.compute.chunks import Chunks
 from cnaps.compute.devices import chunk_size_on, without_autocast
 from cnaps.compute.sharing import snapshot_of
 from cnaps.config.parts import find_part
+from cnaps.embedder import Embedder, runs_in_half
 from cnaps.features.cache import FeatureCache
-from cnaps.features.embedder import Embedder, runs_in_half
 from cnaps.features.given import NoBackbone, Rows, column_names
 from cnaps.features.pixels import Pixels
 from cnaps.heads import Head

@@ -8,8 +8,8 @@ from torch import nn
 from torchvision.models import resnet18
 
 from cnaps import Backbone, CNAPs, FilmAdaptationNetwork, FilmResNet
-from cnaps.encoders import ConstantSetEncoder
 from cnaps.heads.ridge import RidgeHead
+from cnaps.networks import ConstantSetEncoder
 
 IMAGES = torch.randint(256, (7, 3, 24, 24), generator=torch.Generator().manual_seed(0)).byte()
 TASK = IMAGES[:4], [0, 1, 0, 1], IMAGES[4:]

@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from cnaps import CNAPs, Encoder, FeatureCache, FilmGenerator, Task
-from cnaps.encoders import BackboneSetEncoder
 from cnaps.evaluation import evaluate
+from cnaps.networks import BackboneSetEncoder
 from cnaps.training import Recipe, train
 from cnaps.training.loss import task_loss
 from cnaps.training.validation import validate

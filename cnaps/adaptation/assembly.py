@@ -10,13 +10,12 @@ from torch import nn
 from cnaps.backbones.base import Backbone
 from cnaps.config.parts import build_part, find_part, known_parts, part_arguments, part_name
 from cnaps.config.settings import Architecture
-from cnaps.encoders import Encoder
-from cnaps.features.embedder import STAGES_NEEDED, batch_norm_names
-from cnaps.features.tasknorm import BlendWeight
+from cnaps.embedder import STAGES_NEEDED, batch_norm_names
 from cnaps.features.views import views_of
-from cnaps.generators import FilmArAdaptationNetwork, FilmGenerator, NullFeatureAdaptationNetwork
-from cnaps.generators.taps import TapNetwork
 from cnaps.heads import Head
+from cnaps.networks import Encoder, FilmArAdaptationNetwork, FilmGenerator, NullFeatureAdaptationNetwork
+from cnaps.networks.taps import TapNetwork
+from cnaps.networks.task_norm import BlendWeight
 
 _BASES: dict[str, type] = {"set_encoder": Encoder, "generator": FilmGenerator, "head": Head}
 

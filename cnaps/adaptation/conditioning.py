@@ -14,17 +14,16 @@ from cnaps.adaptation.early_exit import exit_side
 from cnaps.adaptation.support import FittedSupport
 from cnaps.backbones.base import Backbone, Film, StageInputs
 from cnaps.config.settings import Architecture
-from cnaps.encoders import SupportSet
+from cnaps.embedder import Embedder
 from cnaps.features.cache import FeatureCache
-from cnaps.features.embedder import Embedder
 from cnaps.features.pixels import Pixels
 from cnaps.features.views import views_of
-from cnaps.generators import FilmGenerator
-from cnaps.generators.taps import TapNetwork
 from cnaps.heads import Head
 from cnaps.heads.base import Context
 from cnaps.heads.evidence import EvidenceHead
 from cnaps.heads.ridge import RidgeHead
+from cnaps.networks import FilmGenerator, SupportSet
+from cnaps.networks.taps import TapNetwork
 from cnaps.uncertainty.calibration import Calibration
 
 # On validation domains, FiLM seldom wins at the full size when its merit at the small one is this far behind.

@@ -14,8 +14,7 @@ import torch
 from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
-from cnaps.adaptation.alignment import thumbnails
-from cnaps.adaptation.look_alikes import find_scenes
+from cnaps.adaptation.look_alikes import find_scenes, thumbnails
 from cnaps.compute.chunks import Chunks
 from cnaps.features.cache import digest
 from cnaps.features.given import Rows

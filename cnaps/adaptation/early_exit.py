@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from cnaps.backbones.base import Backbone
-from cnaps.features.embedder import Embedder
+from cnaps.embedder import Embedder
 from cnaps.heads.distances import class_directions
 from cnaps.heads.layer import HeadLayer
 from cnaps.storage.container import Tensors, under, with_prefix

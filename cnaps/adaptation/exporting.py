@@ -15,8 +15,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
+from cnaps.embedder import Embedder
 from cnaps.features import tasknorm
-from cnaps.features.embedder import Embedder
 from cnaps.heads.distances import allowed, novelty
 from cnaps.heads.layer import HeadLayer
 from episodes.files import atomic_path

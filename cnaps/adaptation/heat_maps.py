@@ -19,7 +19,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from cnaps.features.embedder import Embedder
+from cnaps.embedder import Embedder
 from cnaps.features.pixels import Pixels
 from episodes.classes import Label, Labels, is_ordered, plain_label
 from episodes.images import read_image

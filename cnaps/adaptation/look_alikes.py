@@ -1,7 +1,6 @@
-"""Finding the images that show one scene, such as the frames of a burst, or a part before and after damage.
+"""How well two images match once one of them is shifted, zoomed and turned a little, or mirrored.
 
-Such an image would answer for its twin in every held-out figure, so they are held out together. Nothing is
-discarded: a wrong find only makes those figures more cautious.
+A mismatch is log(1 − correlation) of grey thumbnails, so it ignores brightness and contrast.
 """
 
 from itertools import zip_longest
@@ -10,8 +9,92 @@ import torch
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
+from torch.nn import functional as F
 
-from cnaps.adaptation.alignment import coarse_mismatch, fine_mismatch
+SIDE = 48
+_COARSE_SIDE = 16
+# The central window of one image is compared with windows of these sizes and offsets in the other.
+_ZOOMS = (0.85, 0.78, 0.7)
+_SHIFTS = (0.0, -0.06, 0.06, -0.12, 0.12, -0.18, 0.18)
+_STEPS, _TILE = 4, 8
+# A match of only a part, as when an animal has moved, must be this much closer.
+_PARTIAL = 0.5
+_IMAGES_AT_ONCE, _PAIRS_AT_ONCE = 16, 64
+
+
+def thumbnails(images: Tensor) -> Tensor:
+    """Grey [n, 48, 48], from images [n, 3, H, W]."""
+    grey = images.float().mean(1, keepdim=True)
+    return F.interpolate(grey, (SIDE, SIDE), mode="bilinear", antialias=True)[:, 0]
+
+
+def coarse_mismatch(grey: Tensor) -> tuple[Tensor, Tensor]:
+    """For all pairs [n, n] of thumbnails: the least mismatch of any window of the first, and which it was."""
+    centres = (torch.arange(SIDE) + 0.5) * 2 / SIDE - 1
+    positions = torch.tensor(_ZOOMS)[:, None, None] * centres + torch.tensor(_SHIFTS)[:, None]
+    weights = 1 - (positions.clamp(centres[0], centres[-1])[..., None] - centres).abs() * SIDE / 2
+    resample = weights.clamp(min=0).unflatten(2, (_COARSE_SIDE, -1)).mean(3)
+    targets, best = _standardised(resample[0, 0] @ grey @ resample[0, 0].T), []
+    for part in grey.split(_IMAGES_AT_ONCE):
+        rows = torch.einsum("zrih,nmhw->nmzriw", resample, torch.stack([part, part.flip(2)], 1))
+        windows = _standardised(torch.einsum("nmzriw,zcjw->nmzrcij", rows, resample)).flatten(1, 4)
+        best.append((windows @ targets.T).max(1))
+    correlations, windows = map(torch.cat, zip(*best, strict=True))
+    return _mismatch(correlations), windows
+
+
+def fine_mismatch(grey: Tensor, first: Tensor, second: Tensor, windows: Tensor) -> Tensor:
+    """[P] for pairs of positions, once an affine map is fitted from their windows [P] (Lucas and Kanade)."""
+    parts = zip(*(each.split(_PAIRS_AT_ONCE) for each in (first, second, windows)), strict=True)
+    return torch.cat([_registered(grey[one], grey[other], start) for one, other, start in parts])
+
+
+def _registered(moving: Tensor, fixed: Tensor, windows: Tensor) -> Tensor:
+    mirrored, zoom, row, column = torch.unravel_index(windows, (2, len(_ZOOMS), len(_SHIFTS), len(_SHIFTS)))
+    moving = torch.where(mirrored.bool()[:, None, None], moving.flip(2), moving)
+    maps = torch.tensor(_ZOOMS)[zoom, None, None] * torch.eye(2, 3)
+    maps[:, :, 2] = torch.tensor(_SHIFTS)[torch.stack([column, row], 1)]
+    grid = F.affine_grid(torch.eye(2, 3)[None], [1, 1, SIDE, SIDE], align_corners=False)
+    points = F.pad(grid.view(-1, 2), (0, 1), value=1.0)
+
+    def warped(images: Tensor, maps: Tensor) -> Tensor:
+        at = (points @ maps.mT).view(-1, SIDE, SIDE, 2)
+        return _standardised(F.grid_sample(images[:, None], at, "bilinear", "border", False)[:, 0])
+
+    target = warped(fixed, _ZOOMS[0] * torch.eye(2, 3).expand_as(maps))
+    for _ in range(_STEPS):
+        window = warped(moving, maps)
+        mean = (window + target).view(-1, SIDE, SIDE) / 2
+        slopes = torch.stack(torch.gradient(mean, spacing=2 * _ZOOMS[0] / SIDE, dim=(2, 1)), 1).flatten(2)
+        jacobian = (slopes[:, :, None] * points.T).flatten(1, 2)
+        # What has moved by itself must not pull the map along.
+        errors = F.avg_pool2d((target - window).square().view(-1, 1, SIDE, SIDE), 5, 1, 2).flatten(2)
+        weighted = jacobian / (1 + errors / (4 * errors.mean(2, keepdim=True) + 1e-12)) ** 2
+        normal = weighted @ jacobian.mT + 1e-3 * torch.eye(6)
+        maps = maps + torch.linalg.solve(normal, weighted @ (target - window)[..., None]).view(-1, 2, 3)
+    window = warped(moving, maps)
+    return _mismatch((window * target).sum(1)).minimum(_of_best_tiles(window, target) + _PARTIAL)
+
+
+def _of_best_tiles(first: Tensor, second: Tensor) -> Tensor:
+    """The mismatch [P] that the best 40% of the detail reaches, in aligned windows [P, 48·48]."""
+    tiles = (F.unfold(each.view(-1, 1, SIDE, SIDE), _TILE, stride=_TILE) for each in (first, second))
+    first, second = (each - each.mean(1, keepdim=True) for each in tiles)
+    lengths = first.norm(dim=1) * second.norm(dim=1) + 1e-9
+    mismatch, order = _mismatch((first * second).sum(1) / lengths).sort(1)
+    detail = lengths.sqrt().gather(1, order).cumsum(1)
+    return mismatch.gather(1, (detail < 0.4 * detail[:, -1:]).sum(1, keepdim=True))[:, 0]
+
+
+def _mismatch(correlations: Tensor) -> Tensor:
+    return (1 - correlations).clamp(min=1e-4).log()
+
+
+def _standardised(windows: Tensor) -> Tensor:
+    values = windows.flatten(-2)
+    # The floor keeps the rounding noise of a blank image from counting as a pattern.
+    return F.normalize(values - values.mean(-1, keepdim=True), dim=-1, eps=1e-3)
+
 
 # These are mismatches, chosen on made-up bursts of the training and validation domains.
 _SAME_SCENE, _SIMILAR = -3.9, -1.0

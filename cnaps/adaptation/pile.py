@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from cnaps.compute.chunks import Chunks
+from cnaps.embedder import Embedder
 from cnaps.features.cache import FeatureCache
-from cnaps.features.embedder import Embedder
 from cnaps.features.pixels import Pixels
 from cnaps.heads.pile import sample_size
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cnaps.adaptation.copies import Origins
-from cnaps.features.embedder import Embedder
+from cnaps.embedder import Embedder
 from cnaps.features.pixels import Pixels
 from cnaps.heads import Head
 from cnaps.heads.base import Context, Values

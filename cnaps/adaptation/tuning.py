@@ -14,8 +14,8 @@ from tqdm import trange
 
 from cnaps.adaptation.support import FittedSupport, Untuned
 from cnaps.compute.chunks import Chunks
+from cnaps.embedder import Embedder
 from cnaps.features.crops import random_crops
-from cnaps.features.embedder import Embedder
 from cnaps.features.pixels import Pixels
 from cnaps.heads.groups import can_be_held_out, ranks_in_class
 

@@ -21,7 +21,7 @@ from cnaps.adaptation.copies import (
     shared_among_copies,
 )
 from cnaps.adaptation.support import one_hot
-from cnaps.features.embedder import Embedder
+from cnaps.embedder import Embedder
 from episodes.batches import Images
 from episodes.classes import Labels, as_labels
 from episodes.errors import some_of

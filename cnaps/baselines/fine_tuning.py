@@ -11,8 +11,8 @@ from cnaps.baselines.base import Baseline, Source, check_positive
 from cnaps.compute.chunks import Chunks
 from cnaps.compute.sharing import view_of
 from cnaps.config.limits import check_limits
+from cnaps.embedder import runs_in_half
 from cnaps.features.crops import random_crops
-from cnaps.features.embedder import runs_in_half
 from cnaps.heads.base import class_means
 from episodes.batches import Images
 from episodes.classes import Labels

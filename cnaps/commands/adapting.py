@@ -11,8 +11,8 @@ from cnaps.commands.options.predict import Source
 from cnaps.commands.options.shared import Machine, QuickMachine, Reading, Sampling
 from cnaps.compute import ranks
 from cnaps.config.settings import SHIPPED
+from cnaps.embedder import runs_in_half
 from cnaps.features.disk_cache import DiskCache, cache_folder
-from cnaps.features.embedder import runs_in_half
 from cnaps.labelling.check import Check, section
 from cnaps.labelling.descriptions import read_descriptions
 from cnaps.labelling.examples import AnyClassifier, members, read_examples

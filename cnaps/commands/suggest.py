@@ -9,9 +9,9 @@ from cnaps.commands.options.shared import Machine, Reading, Sampling
 from cnaps.commands.options.suggest import Suggest
 from cnaps.config.settings import Inference
 from cnaps.features.cache import FeatureCache
-from cnaps.features.files import FeatureReader
 from cnaps.labelling.copies import is_sorted
 from cnaps.labelling.examples import members
+from cnaps.labelling.features import FeatureReader
 from cnaps.labelling.gallery import MAX_IMAGES, Gallery, absolute_name
 from cnaps.labelling.picks import Picks, pick
 from cnaps.labelling.queries import find_queries

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cnaps.config.settings import Inference
+from cnaps.embedder import runs_in_half
 from cnaps.evaluation.benchmarks import caveats, published_rows
 from cnaps.evaluation.folder import ReportFolder
 from cnaps.evaluation.held_out import HeldOut
@@ -22,7 +23,6 @@ from cnaps.evaluation.task import Conditions
 from cnaps.evaluation.task_list import save_tasks
 from cnaps.evaluation.validation import BaselineFitting
 from cnaps.features.cache import digest
-from cnaps.features.embedder import runs_in_half
 from episodes import Dataset
 from episodes.identity import dataset_identity, episodes_identity
 

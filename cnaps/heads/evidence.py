@@ -10,10 +10,10 @@ from torch.nn import functional as F
 from cnaps.backbones.base import Backbone
 from cnaps.config.settings import SUMMARY_WIDTH
 from cnaps.features.views import split_views, views_of
-from cnaps.heads import gp
+from cnaps.heads import kernels as gp
 from cnaps.heads.base import Context, Head, Values
-from cnaps.heads.gp import Kernels
 from cnaps.heads.groups import class_sizes
+from cnaps.heads.kernels import Kernels
 from cnaps.heads.name_prior import NamePrior, name_scores
 from cnaps.heads.pile import has_few_shots
 from cnaps.heads.view_ridge import KernelParameters, ViewRidge, damped

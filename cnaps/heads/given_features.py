@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cnaps.features.views import View
-from cnaps.heads import gp
+from cnaps.heads import kernels as gp
 from cnaps.heads.base import Context, Head, Values, class_means
 from cnaps.heads.groups import sizes_without
 from cnaps.heads.pile import has_few_shots

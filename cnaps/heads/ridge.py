@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cnaps.heads.base import Context, Head, Values
-from cnaps.heads.class_sizes import RATIO_FLOOR, at_full_size, offsets, variance_ratio
-from cnaps.heads.groups import can_be_held_out
+from cnaps.heads.groups import RATIO_FLOOR, at_full_size, can_be_held_out, offsets, variance_ratio
 from cnaps.heads.pile import has_few_shots, smoothed_ridge
 from cnaps.heads.solver import Ridge
 

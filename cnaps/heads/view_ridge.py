@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cnaps.features.views import View, split_views
-from cnaps.heads import class_sizes as fair
+from cnaps.heads import groups as fair
 from cnaps.heads.base import Head, Values
-from cnaps.heads.gp import LEAST_SPREAD, MARGIN_SCALE
 from cnaps.heads.groups import can_be_held_out, class_sizes, sizes_without
+from cnaps.heads.kernels import LEAST_SPREAD, MARGIN_SCALE
 from cnaps.heads.pile import smoothed_ridge
 from cnaps.heads.solver import Ridge
 

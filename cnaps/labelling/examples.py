@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from cnaps.classifier import Classifier
 from cnaps.ensemble import Ensemble, EnsembleClassifier
-from cnaps.features.files import content_of, identity
 from cnaps.labelling.copies import Record, is_sorted
+from cnaps.labelling.features import content_of, identity
 from cnaps.model import CNAPs
 from episodes.batches import UNKNOWN
 from episodes.collecting import Labelled, read_labelled

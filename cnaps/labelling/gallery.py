@@ -14,9 +14,9 @@ from typing import Any
 import jinja2
 
 from cnaps.features.cache import FeatureCache, digest
-from cnaps.features.files import content_of
 from cnaps.labelling.check import Check
 from cnaps.labelling.examples import AnyClassifier, LabelledFiles
+from cnaps.labelling.features import content_of
 from cnaps.labelling.overlays import PAGE_SIDE, overlays
 from cnaps.labelling.permissions import restrict
 from cnaps.labelling.progress import with_progress

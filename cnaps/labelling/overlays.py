@@ -9,8 +9,8 @@ import torch
 
 from cnaps.adaptation.heat_maps import overlay
 from cnaps.features.cache import digest
-from cnaps.features.files import identity
 from cnaps.labelling.examples import AnyClassifier, members
+from cnaps.labelling.features import identity
 from cnaps.labelling.permissions import restrict
 from cnaps.labelling.progress import with_progress
 from cnaps.labelling.rows import Answer

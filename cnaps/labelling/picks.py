@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cnaps.classifier import Classifier
-from cnaps.features.files import FeatureReader, Item, in_batches
+from cnaps.labelling.features import FeatureReader, Item, in_batches
 from cnaps.labelling.progress import with_progress
 from cnaps.labelling.queries import Queries
 from cnaps.labelling.rows import nearest

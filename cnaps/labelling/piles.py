@@ -7,9 +7,9 @@ import torch
 from cnaps.classifier import Classifier
 from cnaps.ensemble import EnsembleClassifier
 from cnaps.features.cache import FeatureCache
-from cnaps.features.files import FeatureReader, in_batches
 from cnaps.heads.pile import USEFUL_A_CLASS, sample_size
 from cnaps.labelling.examples import AnyClassifier, members
+from cnaps.labelling.features import FeatureReader, in_batches
 from cnaps.labelling.progress import with_progress
 from cnaps.labelling.queries import Queries
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from cnaps.features.embedder import Embedder
+from cnaps.embedder import Embedder
 
 Each = TypeVar("Each")
 

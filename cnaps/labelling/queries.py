@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager
 from functools import lru_cache
 from pathlib import Path
 
-from cnaps.features.files import identity
 from cnaps.labelling.copies import is_sorted
+from cnaps.labelling.features import identity
 from episodes.collecting import find_unlabelled
 from episodes.errors import DataError, counted, log
 from episodes.hints import Hints

@@ -12,7 +12,7 @@ from typing import Any
 
 from cnaps.features.cache import digest
 from cnaps.features.disk_cache import cache_folder
-from cnaps.features.files import Item, in_batches
+from cnaps.labelling.features import Item, in_batches
 from cnaps.labelling.progress import with_progress
 from cnaps.labelling.queries import Queries
 from cnaps.labelling.rows import Labeller, Row

@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from cnaps.classifier import Classifier
 from cnaps.config.settings import Inference
 from cnaps.features.cache import FeatureCache
-from cnaps.features.files import FeatureReader, Item, Rows
 from cnaps.labelling.examples import AnyClassifier, LabelledFiles, members
+from cnaps.labelling.features import FeatureReader, Item, Rows
 from cnaps.prediction import Prediction
 from episodes.ahead import one_ahead
 from episodes.batches import UNKNOWN

@@ -13,9 +13,9 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from cnaps.features.cache import digest
-from cnaps.features.files import content_of, identity
 from cnaps.labelling.check import section
 from cnaps.labelling.copies import RECORD_FILE, Copy, Record, is_sorted
+from cnaps.labelling.features import content_of, identity
 from cnaps.labelling.permissions import restrict
 from episodes.batches import UNKNOWN
 from episodes.classes import Label

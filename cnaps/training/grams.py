@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from cnaps.adaptation.names import prompts
-from cnaps.encoders import ConstantSetEncoder
 from cnaps.features.views import split_views
-from cnaps.heads import EvidenceHead, gp
-from cnaps.heads.gp import Kernels
+from cnaps.heads import EvidenceHead
+from cnaps.heads import kernels as gp
+from cnaps.heads.kernels import Kernels
 from cnaps.heads.view_ridge import damped
 from cnaps.model import CNAPs
+from cnaps.networks import ConstantSetEncoder
 from cnaps.training.stages import under_amount
 from episodes import Dataset
 

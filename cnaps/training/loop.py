@@ -21,8 +21,8 @@ from cnaps.config.parts import Part, part_name
 from cnaps.config.recipe import Recipe
 from cnaps.config.settings import CHECKPOINT_FILE, Architecture
 from cnaps.features.cache import FeatureCache
-from cnaps.generators.compact import SharedFilm
 from cnaps.model import CNAPs
+from cnaps.networks.compact_film import SharedFilm
 from cnaps.storage import container
 from cnaps.storage.container import Tensors
 from cnaps.storage.models import MODEL_FILE, stored_state, trained_state

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cnaps.compute import ranks
-from cnaps.encoders import ConstantSetEncoder, LabelledSetEncoder
 from cnaps.features.views import split_views
-from cnaps.generators.compact import SharedFilm
 from cnaps.heads import EvidenceHead
+from cnaps.networks import ConstantSetEncoder, LabelledSetEncoder
+from cnaps.networks.compact_film import SharedFilm
 from cnaps.training.grams import Batch, Domain, Embedded, draw, evidence_head
 from cnaps.training.loss import Loss
 from cnaps.training.stages import PRIORS, Stage

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cnaps.adaptation.support import FittedSupport
-from cnaps.encoders.base import as_encoder
 from cnaps.model import CNAPs
+from cnaps.networks.encoder import as_encoder
 from cnaps.task import Task
 from episodes import Episode
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from cnaps.compute.sharing import view_of
 from cnaps.config.recipe import Recipe
-from cnaps.encoders import ConstantSetEncoder
 from cnaps.model import CNAPs
+from cnaps.networks import ConstantSetEncoder
 from cnaps.training.loss import Loss, task_loss
 from cnaps.training.stream import Preparation, my_tasks
 

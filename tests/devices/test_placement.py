@@ -6,8 +6,8 @@ import torch
 from cnaps.backbones.base import averaged_to
 from cnaps.baselines import Baseline
 from cnaps.config.parts import known_parts
-from cnaps.encoders import Encoder
 from cnaps.heads import Head
+from cnaps.networks import Encoder
 from tests.devices.stand_in import StandIn
 
 

@@ -6,9 +6,11 @@ from torch.nn import functional as F
 
 from cnaps import Classifier, CNAPs
 from cnaps.features.views import split_views, views_of
-from cnaps.heads import EvidenceHead, class_sizes, gp, view_ridge
+from cnaps.heads import EvidenceHead, view_ridge
+from cnaps.heads import groups as class_sizes
+from cnaps.heads import kernels as gp
 from cnaps.heads.base import Context
-from cnaps.heads.gp import Kernels
+from cnaps.heads.kernels import Kernels
 from cnaps.heads.pile import smoothed_ridge
 from cnaps.heads.solver import Ridge
 from tests.commands.test_export import assert_matches

@@ -12,7 +12,7 @@ from cnaps.heads import (
     RidgeHead,
     WhitenedLinearHead,
 )
-from cnaps.heads.class_sizes import at_full_size, variance_ratio
+from cnaps.heads.groups import at_full_size, variance_ratio
 from tests.networks.helpers import close, differ, normal, shaken
 
 ALL = [RidgeHead, MahalanobisHead, PrototypeHead, WhitenedLinearHead, LinearClassifierAdaptationNetwork]

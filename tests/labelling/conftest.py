@@ -7,7 +7,7 @@ import torch
 
 from cnaps import CNAPs
 from cnaps.commands.main import main
-from cnaps.features.embedder import Embedder
+from cnaps.embedder import Embedder
 
 
 @pytest.fixture

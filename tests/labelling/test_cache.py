@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from cnaps.features.disk_cache import FILE, DiskCache
-from cnaps.features.files import FeatureReader
+from cnaps.labelling.features import FeatureReader
 
 PREDICT = "predict --support examples --query photos --out labels.csv --overwrite"
 

@@ -21,8 +21,8 @@ from cnaps import (
 )
 from cnaps.backbones.base import Film
 from cnaps.compute.chunks import Chunks
-from cnaps.features.embedder import Embedder
-from cnaps.features.tasknorm import TaskNorm
+from cnaps.embedder import Embedder
+from cnaps.networks.task_norm import TaskNorm
 from tests.networks.helpers import backbone, close, images, normal, shaken
 
 

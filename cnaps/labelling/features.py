@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from cnaps.compute.chunks import Chunks
+from cnaps.embedder import Embedder
 from cnaps.features.cache import FeatureCache, digest
-from cnaps.features.embedder import Embedder
 from cnaps.features.pixels import Pixels
 from episodes.ahead import decode_soon
 from episodes.batches import resized_image

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from cnaps.backbones.base import Film, Films, StageInputs
 from cnaps.config.settings import SUMMARY_WIDTH
-from cnaps.generators.base import FilmGenerator, Layout
+from cnaps.networks.generator import FilmGenerator, Layout
 
 RESNET18: Layout = ((64,) * 4, (128,) * 4, (256,) * 4, (512,) * 4)
 

@@ -9,8 +9,8 @@ from torch.nn import functional as F
 
 from cnaps.compute.chunks import Batch, Chunks
 from cnaps.config.settings import SUMMARY_WIDTH
-from cnaps.encoders.base import Encoder, SupportSet
-from cnaps.features.tasknorm import EPSILON, BlendWeight, Moments, blend, image_moments
+from cnaps.networks.encoder import Encoder, SupportSet
+from cnaps.networks.task_norm import EPSILON, BlendWeight, Moments, blend, image_moments
 
 _CACHED_VALUES = 1 << 21
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from cnaps.backbones.base import Backbone, Film, Films, StageInputs
 from cnaps.config.settings import SUMMARY_WIDTH
-from cnaps.generators.base import FilmGenerator
+from cnaps.networks.generator import FilmGenerator
 
 _HIDDEN = 64
 

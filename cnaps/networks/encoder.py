@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from cnaps.backbones.base import Backbone
 from cnaps.compute.chunks import Batch, Chunks
 from cnaps.config.parts import Part
+from cnaps.config.settings import SUMMARY_WIDTH
 
 
 @dataclass(eq=False)
@@ -101,3 +102,17 @@ class _OnImages(Encoder):
 
 def as_encoder(module: nn.Module) -> Encoder:
     return module if isinstance(module, Encoder) else _OnImages(module)
+
+
+class ConstantSetEncoder(Encoder):
+    """One learned `z_G` for every task: the control that shows how much adaptation depends on the task."""
+
+    name = "constant"
+    reads_labels = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.summary = nn.Parameter(0.3 * torch.randn(SUMMARY_WIDTH))
+
+    def summarise(self, support: SupportSet) -> Tensor:
+        return self.summary

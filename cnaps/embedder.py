@@ -16,9 +16,9 @@ from cnaps.compute.chunks import Batch, Chunks
 from cnaps.compute.sharing import snapshot_of, view_of
 from cnaps.features.cache import FeatureCache, digest
 from cnaps.features.pixels import Pixels
-from cnaps.features.taps import Tap
-from cnaps.features.tasknorm import TaskNorm
 from cnaps.features.views import read_stage
+from cnaps.networks.taps import Tap
+from cnaps.networks.task_norm import TaskNorm
 from episodes.preprocessing import Preprocessing
 
 Values = dict[str, Tensor]

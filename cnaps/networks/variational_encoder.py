@@ -10,7 +10,7 @@ from torch.distributions import Normal, kl_divergence
 from cnaps.backbones.base import Backbone
 from cnaps.config.parts import build_part
 from cnaps.config.settings import SUMMARY_WIDTH
-from cnaps.encoders.base import Encoder, SupportSet
+from cnaps.networks.encoder import Encoder, SupportSet
 from cnaps.uncertainty.posterior import Draw, Stochastic
 
 _LEAST_SPREAD = 0.01

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from cnaps.backbones.base import Backbone
 from cnaps.config.settings import SUMMARY_WIDTH
-from cnaps.encoders.base import Encoder, SupportSet
-from cnaps.features.tasknorm import image_moments
+from cnaps.networks.encoder import Encoder, SupportSet
+from cnaps.networks.task_norm import image_moments
 
 
 class BackboneSetEncoder(Encoder):

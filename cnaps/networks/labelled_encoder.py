@@ -6,11 +6,11 @@ from torch.nn import functional as F
 
 from cnaps.backbones.base import Backbone
 from cnaps.config.settings import SUMMARY_WIDTH
-from cnaps.encoders.base import Encoder, SupportSet
 from cnaps.features.views import split_views, views_of
-from cnaps.heads import gp
-from cnaps.heads.gp import Kernels
+from cnaps.heads import kernels as gp
+from cnaps.heads.kernels import Kernels
 from cnaps.heads.solver import Solver
+from cnaps.networks.encoder import Encoder, SupportSet
 
 _STATISTICS = 8
 _NOISE = 0.3
