@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 
 from cnaps.embedder import Embedder
-from cnaps.features import tasknorm
 from cnaps.heads.distances import allowed, novelty
 from cnaps.heads.layer import HeadLayer
 from episodes.files import atomic_path
