@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from cnaps.embedder import Embedder
 from cnaps.heads.distances import allowed, novelty
 from cnaps.heads.layer import HeadLayer
+from cnaps.networks import task_norm
 from episodes.files import atomic_path
 from episodes.preprocessing import Preprocessing
 
@@ -113,7 +114,7 @@ def _graph(network: nn.Module, side: int) -> Any:
     """The network as an `onnx.ModelProto`."""
     try:
         # TaskNorm splits a large batch to stay in the cache, and a graph would fix the number of parts.
-        with _quiet(), torch.no_grad(), patch.object(tasknorm, "_CACHED_VALUES", 1 << 50):
+        with _quiet(), torch.no_grad(), patch.object(task_norm, "_CACHED_VALUES", 1 << 50):
             program = torch.onnx.export(
                 network,
                 (torch.zeros(2, 3, side, side, dtype=torch.uint8),),
