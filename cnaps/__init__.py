@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from cnaps.networks import FilmGenerator as FilmGenerator
     from cnaps.networks import NullFeatureAdaptationNetwork as NullFeatureAdaptationNetwork
     from cnaps.networks import SupportSet as SupportSet
+    from cnaps.networks.autoregressive_film import FilmArAdaptationNetwork as FilmArAdaptationNetwork
     from cnaps.networks.film import FilmAdaptationNetwork as FilmAdaptationNetwork
-    from cnaps.networks.film import FilmArAdaptationNetwork as FilmArAdaptationNetwork
     from cnaps.networks.set_encoder import SetEncoder as SetEncoder
     from cnaps.prediction import Prediction as Prediction
     from cnaps.task import Task as Task

@@ -49,7 +49,8 @@ from cnaps.storage import container, migrations, models, original
 from cnaps.storage.container import Header, Tensors, under
 from cnaps.task import Task
 from cnaps.uncertainty.calibration import Calibration
-from cnaps.uncertainty.methods import Dropout, Posterior, Readapting
+from cnaps.uncertainty.mc_dropout import Dropout
+from cnaps.uncertainty.methods import Posterior, Readapting
 from cnaps.uncertainty.noise import Noise
 from cnaps.uncertainty.posterior import Redrawing, WeightPosterior, has_posterior
 from cnaps.uncertainty.selection import check_count, first_picks, is_embedded

@@ -30,7 +30,7 @@ from cnaps.heads import Head
 from cnaps.heads.given_features import FeatureHead
 from cnaps.heads.layer import HeadLayer
 from cnaps.storage.container import Header, Tensors, under, with_prefix
-from cnaps.uncertainty.methods import Dropout
+from cnaps.uncertainty import Dropout
 from cnaps.uncertainty.noise import Noise
 from cnaps.uncertainty.posterior import Draw, Redrawing
 from cnaps.uncertainty.sampler import MonteCarlo

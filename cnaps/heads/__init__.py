@@ -1,14 +1,12 @@
 """Heads turn a task's support features into a classifier. Importing them registers their names."""
 
-from cnaps.heads.anil import AnilHead
 from cnaps.heads.base import Head
 from cnaps.heads.evidence import EvidenceHead
 from cnaps.heads.gaussian import GaussianHead
-from cnaps.heads.linear import LinearClassifierAdaptationNetwork, WhitenedLinearHead
+from cnaps.heads.generated import LinearClassifierAdaptationNetwork, WhitenedLinearHead
 from cnaps.heads.mahalanobis import MahalanobisHead
-from cnaps.heads.maml import MamlHead
-from cnaps.heads.protonet import ProtoNetHead
-from cnaps.heads.prototype import PrototypeHead
+from cnaps.heads.maml import AnilHead, MamlHead
+from cnaps.heads.prototype import ProtoNetHead, PrototypeHead
 from cnaps.heads.ridge import RidgeHead
 from cnaps.heads.sngp import RandomFeatureHead
 

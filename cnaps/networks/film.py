@@ -1,4 +1,12 @@
-"""The original implementation's FiLM generators."""
+"""The paper's feature adaptation network ψ_f (Requeima et al. 2019), which turns `z_G` into FiLM.
+
+A FiLM layer follows each batch norm of the frozen feature extractor, and scales and shifts each channel:
+
+    FiLM(f) = γ f + β,    γ = 1 + R_γ h_γ(z_G),    β = R_β h_β(z_G)
+
+Each h is a small residual network. The gates R start near zero and carry an L2 penalty, which keeps the
+adapted feature extractor close to the pretrained one.
+"""
 
 from collections.abc import Sequence
 
@@ -28,12 +36,11 @@ class FilmAdaptationNetwork(FilmGenerator):
     """
 
     name = "original"
-    autoregressive = False
 
     def __init__(self, layout: Layout = RESNET18, z_width: int = SUMMARY_WIDTH) -> None:
         super().__init__()
-        self.shared = nn.ModuleList(_dense(z_width, min(channels)) for channels in layout)
-        self.stages = nn.ModuleList(_StageProcessors(channels) for channels in layout)
+        self.shared = nn.ModuleList(dense(z_width, min(channels)) for channels in layout)
+        self.stages = nn.ModuleList(StageProcessors(channels) for channels in layout)
 
     def generate(self, z: Tensor, inputs: StageInputs) -> Films:
         return self(z)
@@ -44,54 +51,7 @@ class FilmAdaptationNetwork(FilmGenerator):
 
     def penalty(self) -> Tensor:
         """The sum of the squared gates."""
-        return _squared_gates(self)
-
-
-class FilmArAdaptationNetwork(FilmGenerator):
-    """Autoregressive FiLM: each stage's values also depend on the support activations that enter it.
-
-    Args:
-        layout: The channels of each norm layer, a list for each stage.
-        input_widths: The channels that enter each stage.
-        z_width: The width of `z_G`.
-
-    Examples:
-        >>> import torch
-        >>> from cnaps import FilmArAdaptationNetwork
-        >>> network = FilmArAdaptationNetwork([[8, 8], [16, 16]], [4, 8])
-        >>> network(torch.randn(64), 1, torch.randn(5, 8))[0].gamma.shape  # z_G, the stage, its inputs
-        torch.Size([16])
-    """
-
-    name = "original-ar"
-    autoregressive = True
-
-    def __init__(
-        self,
-        layout: Layout = RESNET18,
-        input_widths: Sequence[int] = (64, 64, 128, 256),
-        z_width: int = SUMMARY_WIDTH,
-    ) -> None:
-        super().__init__()
-        widths = [min(channels) for channels in layout]
-        self.local = nn.ModuleList(
-            nn.Sequential(*_dense(inputs, width), *_residuals(width))
-            for inputs, width in zip(input_widths, widths, strict=True)
-        )
-        self.shared = nn.ModuleList(_dense(width, width) for width in widths)
-        self.stages = nn.ModuleList(_StageProcessors(channels, z_width) for channels in layout)
-
-    def generate(self, z: Tensor, inputs: StageInputs) -> Films:
-        return (self(z, stage, inputs(stage)) for stage in range(len(self.stages)))
-
-    def forward(self, z: Tensor, stage: int, pooled: Tensor) -> list[Film]:
-        """One stage's FiLM, from `z_G` [z_width] and the spatial means [N, C] of its support inputs."""
-        local = self.shared[stage](self.local[stage](pooled).mean(0))
-        return self.stages[stage](torch.cat([local, z]))
-
-    def penalty(self) -> Tensor:
-        """The sum of the squared gates."""
-        return _squared_gates(self)
+        return squared_gates(self)
 
 
 class _Residual(nn.Module):
@@ -104,13 +64,15 @@ class _Residual(nn.Module):
 
 
 class _Processor(nn.Module):
+    """R · h(z), for one γ or β."""
+
     learning_rates = {"gate": "gate"}
 
     def __init__(self, width: int, channels: int, extra_inputs: int) -> None:
         super().__init__()
         self.layers = nn.Sequential(
-            *(_dense(width + extra_inputs, width) if extra_inputs else ()),
-            *_residuals(width),
+            *(dense(width + extra_inputs, width) if extra_inputs else ()),
+            *residual_layers(width),
             # The last norm of a bottleneck block is wider than the others.
             *([nn.Linear(width, channels)] if channels != width else ()),
         )
@@ -120,7 +82,9 @@ class _Processor(nn.Module):
         return self.gate * self.layers(values)
 
 
-class _StageProcessors(nn.Module):
+class StageProcessors(nn.Module):
+    """The γ and β of each norm layer in one stage."""
+
     def __init__(self, channels: Sequence[int], extra_inputs: int = 0) -> None:
         super().__init__()
         self.gamma = nn.ModuleList(_Processor(min(channels), count, extra_inputs) for count in channels)
@@ -131,14 +95,14 @@ class _StageProcessors(nn.Module):
         return [Film(1 + gamma(values), beta(values)) for gamma, beta in pairs]
 
 
-def _dense(inputs: int, outputs: int) -> nn.Sequential:
+def dense(inputs: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(nn.Linear(inputs, outputs), nn.ReLU())
 
 
-def _residuals(width: int) -> list[nn.Module]:
+def residual_layers(width: int) -> list[nn.Module]:
     return [_Residual(width), nn.ReLU(), _Residual(width), nn.ReLU(), _Residual(width)]
 
 
-def _squared_gates(network: nn.Module) -> Tensor:
+def squared_gates(network: nn.Module) -> Tensor:
     gates = [module.gate for module in network.modules() if isinstance(module, _Processor)]
-    return torch.cat(list(gates)).square().sum()
+    return torch.cat(gates).square().sum()

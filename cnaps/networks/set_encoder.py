@@ -1,4 +1,9 @@
-"""The original implementation's set encoder."""
+"""The paper's global set encoder g (Requeima et al. 2019), which summarises a support set as `z_G`.
+
+    z_G = mean over the support images x of g(x)
+
+The mean makes it a deep set: neither the order of the images nor their number matters.
+"""
 
 from collections.abc import Callable
 from functools import partial

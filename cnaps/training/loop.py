@@ -42,7 +42,8 @@ from cnaps.training.unfreezing import batch_statistics, running_statistics, unfr
 from cnaps.training.updater import Updater
 from cnaps.training.validation import finite_tasks, validate
 from cnaps.uncertainty.calibration import Calibration
-from cnaps.uncertainty.methods import Dropout, Posterior
+from cnaps.uncertainty.mc_dropout import Dropout
+from cnaps.uncertainty.methods import Posterior
 from cnaps.uncertainty.posterior import has_posterior
 from episodes import DataError, Episode, Episodes
 from episodes.files import STOP_SIGNALS, handling

@@ -2,15 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from cnaps.uncertainty.methods import (
-    DropBlock,
-    DropConnect,
-    Dropout,
-    Exits,
-    Posterior,
-    Standout,
-    StochasticDepth,
-)
+from cnaps.uncertainty.mc_dropout import Dropout
+from cnaps.uncertainty.methods import DropBlock, DropConnect, Exits, Posterior, Standout, StochasticDepth
 from cnaps.uncertainty.noise import Draws, Layer, Noise
 
 if TYPE_CHECKING:

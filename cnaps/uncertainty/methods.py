@@ -1,4 +1,4 @@
-"""The built-in Monte Carlo methods. Like `noise`, this module loads without torch."""
+"""The built-in Monte Carlo methods other than dropout. Like `noise`, this module loads without torch."""
 
 import math
 from dataclasses import dataclass
@@ -9,34 +9,6 @@ from cnaps.uncertainty.noise import Draws, Layer, Noise
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-
-@dataclass(frozen=True, kw_only=True)
-class Dropout(Noise):
-    """Inverted dropout on the inputs of layers (Gal and Ghahramani 2016).
-
-    Args:
-        filters: Drop whole input channels: a convolution's at every position, a linear layer's in
-            every token.
-
-    Examples:
-        >>> import torch
-        >>> from torch import nn
-        >>> from cnaps.uncertainty import Dropout, MonteCarlo
-        >>> sampler = MonteCarlo(nn.Linear(4, 3), Dropout(rate=0.2, exempt_input=False))
-        >>> sampler.sample(torch.ones(2, 4), samples=5, seed=0).shape
-        torch.Size([5, 2, 3])
-    """
-
-    filters: bool = False
-
-    def on_input(self, x: "Tensor", layer: Layer, draws: Draws) -> "Tensor":
-        shape = draws.shape
-        if layer.whole_channels or (self.filters and layer.kind == "conv"):
-            shape = shape[:2] + (1,) * (len(shape) - 2)
-        elif self.filters and layer.kind != "dropout":
-            shape = shape[-1:]
-        return x * draws.mask(self.rate, shape)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -102,6 +102,6 @@ def test_their_classifiers_are_saved_and_leave_the_model_alone(tiny_resnet, task
 
 
 def test_learn2learn_is_optional(tiny_resnet, monkeypatch):
-    monkeypatch.setattr("cnaps.heads.anil.find_spec", lambda name: None)
+    monkeypatch.setattr("cnaps.heads.maml.find_spec", lambda name: None)
     with pytest.raises(ModuleNotFoundError, match="maml needs learn2learn"):
         CNAPs(tiny_resnet, "none", "maml")

@@ -11,7 +11,7 @@ import pytest
 from cnaps import Classifier, CNAPs, Ensemble
 from cnaps.commands.main import main
 from cnaps.storage import models
-from cnaps.uncertainty.methods import Dropout
+from cnaps.uncertainty import Dropout
 
 ADAPT = "--support examples --model model.safetensors"
 LABEL = "--query photos --out labels.csv"

@@ -1,4 +1,10 @@
-"""Generated linear heads: a network turns each class's representation into its weights and bias."""
+"""The paper's classifier adaptation network ψ_w (Requeima et al. 2019), which generates a linear head.
+
+Each class c is represented by z_c, the mean of its adapted support features. One network serves all classes,
+so a task may have any number of them:
+
+    w_c = z_c + ψ_w(z_c),    b_c = ψ_b(z_c),    logit_c(x) = w_c · f(x) + b_c
+"""
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +45,7 @@ class LinearClassifierAdaptationNetwork(Head):
 
 
 class WhitenedLinearHead(RidgeBasedHead):
-    """The default generator. It reads whitened class means, and untrained it equals the ridge head."""
+    """Generates the head from whitened class means. Untrained, it equals the ridge head."""
 
     name = "linear"
     merges_copies = True
