@@ -13,7 +13,7 @@ from cnaps.compute import ranks
 from cnaps.config.settings import SHIPPED
 from cnaps.embedder import runs_in_half
 from cnaps.features.disk_cache import DiskCache, cache_folder
-from cnaps.labelling.check import Check, section
+from cnaps.labelling.check import Check, check, section
 from cnaps.labelling.descriptions import read_descriptions
 from cnaps.labelling.examples import AnyClassifier, members, read_examples
 from cnaps.labelling.gallery import is_gallery
@@ -82,8 +82,8 @@ class Adapting:
                 elif queries and (always or is_worth_a_pile(classifier, len(queries))):
                     classifier = self._with_pile(classifier, queries, cache, "of the queries")
         cache.flush()
-        self.check = Check.of(classifier, [example.image for example in self.examples.support])
-        say(str(self.check))
+        self.check = check(classifier, self.examples)
+        say(self.check.report)
         return classifier
 
     def _adapted(self, cache: DiskCache) -> AnyClassifier:

@@ -25,7 +25,7 @@ from cnaps.commands.options.shared import Machine, Reading, Sampling
 from cnaps.config.settings import Inference
 from cnaps.features.cache import digest
 from cnaps.labelling.examples import LabelledFiles, check_spellings, members, read_source
-from cnaps.labelling.features import content_of
+from cnaps.labelling.files import content_of
 from cnaps.labelling.gallery import Gallery
 from cnaps.labelling.overlays import FILE_SIDE, check_folder, overlays, write_overlays
 from cnaps.labelling.progress import with_progress

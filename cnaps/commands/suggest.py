@@ -12,7 +12,8 @@ from cnaps.features.cache import FeatureCache
 from cnaps.labelling.copies import is_sorted
 from cnaps.labelling.examples import members
 from cnaps.labelling.features import FeatureReader
-from cnaps.labelling.gallery import MAX_IMAGES, Gallery, absolute_name
+from cnaps.labelling.files import absolute_name
+from cnaps.labelling.gallery import MAX_IMAGES, Gallery
 from cnaps.labelling.picks import Picks, pick
 from cnaps.labelling.queries import find_queries
 from cnaps.labelling.rows import NEAREST, Labeller, Row, nearest

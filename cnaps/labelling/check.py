@@ -2,14 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from statistics import NormalDist
-from typing import Self
+from typing import NamedTuple
 
 import numpy as np
 
-from cnaps.labelling.examples import AnyClassifier
+from cnaps.labelling.examples import AnyClassifier, LabelledFiles
 from episodes.errors import counted, some_of
 
 _MAX_LINES = 10
@@ -18,79 +17,47 @@ _FEW_EXAMPLES = 3
 _LOW_RECALL = 0.7
 
 
-@dataclass(frozen=True)
-class Check:
-    """The answers for n held-out examples.
+class Check(NamedTuple):
+    """The report, and the class that each mislabelled-looking example resembles, by its position."""
 
-    Attributes:
-        probs: [n, way].
-        columns: Their true classes, [n].
-        positions: Their positions in the support set, [n].
-        suspects: The positions of the examples that look mislabelled, most suspect first.
-        groups: How many groups the n examples are in.
-        paths: The support set's images. A saved classifier has none.
-    """
-
+    report: str
     classes: list[str]
-    probs: np.ndarray
-    columns: np.ndarray
-    positions: np.ndarray
-    groups: int
-    suspects: Sequence[int] = ()
-    paths: Sequence[object] = ()
-
-    @classmethod
-    def of(cls, classifier: AnyClassifier, paths: Sequence[object] = ()) -> Self:
-        held_out = classifier.held_out
-        arrays = held_out.log_probs.exp().numpy(), held_out.columns.numpy(), held_out.positions.numpy()
-        groups = int(held_out.shots[held_out.columns.unique()].sum())
-        return cls(
-            list(map(str, classifier.classes)), *arrays, groups, held_out.suspects() if paths else (), paths
-        )
-
-    @property
-    def is_right(self) -> np.ndarray:
-        return self.probs.argmax(1) == self.columns
-
-    def answer(self, position: int) -> tuple[int, np.ndarray]:
-        """The true column and the probabilities [way] of the example at this position."""
-        row = np.flatnonzero(self.positions == position)[0]
-        return self.columns[row], self.probs[row]
-
-    def needy_classes(self) -> dict[int, str]:
-        """The columns of the classes that most need examples, neediest first, each with the reason."""
-        way = len(self.classes)
-        total, right = (np.bincount(self.columns, w, way).astype(int) for w in (None, self.is_right))
-        is_weak = right < min(_LOW_RECALL, self.is_right.mean() if total.any() else 0) * total
-        needy = np.flatnonzero(is_weak | (total < _FEW_EXAMPLES))
-        return {
-            int(k): f"{right[k]} of {total[k]} right" if is_weak[k] else _too_few(total[k])
-            for k in sorted(needy, key=lambda k: right[k] / (total[k] + 1))
-        }
-
-    def __str__(self) -> str:
-        classes = self.classes
-        if not len(self.columns):
-            return "Leave-one-out accuracy: unknown, since every class has only one example or group."
-        lines = [f"Leave-one-out accuracy: {with_interval(self.is_right, ' examples', self.groups)}"]
-        if alone := [name for column, name in enumerate(classes) if column not in self.columns]:
-            lines.append(f"Not checked, with only one example or group: {some_of(alone)}")
-        answers = np.stack([self.columns, self.probs.argmax(1)], 1)[~self.is_right]
-        pairs = Counter(map(tuple, np.sort(answers))).most_common()
-        confused = [f"{classes[a]} and {classes[b]}: {counted(count, 'mistake')}" for (a, b), count in pairs]
-        lines += section("Classes that get confused:", confused)
-        needy = [f"{classes[column]}: {reason}" for column, reason in self.needy_classes().items()]
-        lines += section("Classes that need examples:", needy)
-        suspects = []
-        for position in self.suspects:
-            own, probs = self.answer(position)
-            odds = (f"{probs[column]:.0%} {classes[column]}" for column in (probs.argmax(), own))
-            suspects.append(f"{self.paths[position]}: {', '.join(odds)}")
-        return "\n".join(lines + section("Examples that look mislabelled:", suspects))
+    suspects: dict[int, str]
 
 
-def _too_few(held_out: int) -> str:
-    return f"only {held_out} examples" if held_out > 1 else "only one example or group"
+def check(classifier: AnyClassifier, examples: LabelledFiles) -> Check:
+    """Only these examples can be named as suspects: a saved classifier's own have no files."""
+    held_out, classes = classifier.held_out, list(map(str, classifier.classes))
+    probs, columns = held_out.log_probs.exp().numpy(), held_out.columns.numpy()
+    if not len(columns):
+        report = "Leave-one-out accuracy: unknown, since every class has only one example or group."
+        return Check(report, classes, {})
+    answers, groups = probs.argmax(1), int(held_out.shots[held_out.columns.unique()].sum())
+    is_right = answers == columns
+    lines = [f"Leave-one-out accuracy: {with_interval(is_right, ' examples', groups)}"]
+    if alone := [name for column, name in enumerate(classes) if column not in columns]:
+        lines.append(f"Not checked, with only one example or group: {some_of(alone)}")
+    pairs = Counter(map(tuple, np.sort(np.stack([columns, answers], 1)[~is_right]))).most_common()
+    confused = [f"{classes[a]} and {classes[b]}: {counted(count, 'mistake')}" for (a, b), count in pairs]
+    lines += section("Classes that get confused:", confused)
+    lines += section("Classes that need examples:", list(_needy(classes, columns, is_right)))
+    suspects, named, positions = {}, [], held_out.positions.tolist()
+    for position in held_out.suspects() if examples.support else ():
+        row = positions.index(position)
+        suspects[position] = classes[answers[row]]
+        odds = (f"{probs[row, column]:.0%} {classes[column]}" for column in (answers[row], columns[row]))
+        named.append(f"{examples.support[position].image}: {', '.join(odds)}")
+    return Check("\n".join(lines + section("Examples that look mislabelled:", named)), classes, suspects)
+
+
+def _needy(classes: list[str], columns: np.ndarray, is_right: np.ndarray) -> Iterator[str]:
+    """The classes that most need examples, neediest first, each with the reason."""
+    total, right = (np.bincount(columns, weights, len(classes)).astype(int) for weights in (None, is_right))
+    for k in np.argsort(right / (total + 1), kind="stable"):
+        if right[k] < min(_LOW_RECALL, is_right.mean()) * total[k]:
+            yield f"{classes[k]}: {right[k]} of {total[k]} right"
+        elif total[k] < _FEW_EXAMPLES:
+            yield f"{classes[k]}: only {f'{total[k]} examples' if total[k] > 1 else 'one example or group'}"
 
 
 def section(title: str, items: list[str]) -> list[str]:

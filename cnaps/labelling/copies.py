@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-from cnaps.labelling.features import content_of
+from cnaps.labelling.files import content_of
 from cnaps.storage.journal import Journal
 from episodes.images import LazyImage, read_image
 

@@ -1,20 +1,20 @@
 """The labelled images of several sources, and the classifier that they make."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cnaps.classifier import Classifier
 from cnaps.ensemble import Ensemble, EnsembleClassifier
 from cnaps.labelling.copies import Record, is_sorted
-from cnaps.labelling.features import content_of, identity
+from cnaps.labelling.files import content_of, identity
 from cnaps.model import CNAPs
 from episodes.batches import UNKNOWN
 from episodes.collecting import Labelled, read_labelled
-from episodes.errors import DataError, log, some_of
+from episodes.errors import DataError, counted, log, some_of
 from episodes.hints import Hints
 from episodes.images import LazyImage
 from episodes.naming import as_seen, check_distinct
@@ -110,66 +110,55 @@ def read_source(source: Path, hints: Hints, **options: bool) -> Labelled:
     if source.is_file() and begins_with(source, "path,label\n"):  # the column flags are for the user's tables
         hints = replace(hints, path_column=None, label_column=None, group_column=None)
     labelled = read_labelled(source, hints, **options)
+    if UNKNOWN in (names := set(labelled.labels)):
+        every, real = (counted(len(names) - less, "class", "classes") for less in (0, 1))
+        line = labelled.description.replace(f"; {every},", f"; {real} and {UNKNOWN},")
+        labelled = labelled._replace(description=line)
     if not is_sorted(source):
         return labelled
     record = Record(source)
     labels = {as_seen(folder): label for folder, label in record.labels.items()}
-    originals = dict(_originals(record))
+    # Copies move when their labels change, so labels are kept under the originals' names.
+    originals = {
+        identity(LazyImage(str(record.root / copy.place))): copy.original
+        for copy in record.copies.values()
+        if content_of(LazyImage(copy.original)) == copy.content and record.is_unchanged(copy)
+    }
     return labelled._replace(
         images=[replace(each, name=originals.get(identity(each), each.name)) for each in labelled.images],
         labels=[labels.get(as_seen(label), label) for label in labelled.labels],
     )
 
 
-def _originals(record: Record) -> Iterator[tuple[str, str]]:
-    """Each copy's identity and its original's. Copies move, so labels are kept under the originals' names."""
-    for copy in record.copies.values():
-        if content_of(LazyImage(copy.original)) == copy.content and record.is_unchanged(copy):
-            yield identity(LazyImage(str(record.root / copy.place))), copy.original
-
-
 def read_examples(sources: Sequence[Path], hints: Hints, skip_corrupt: bool = False) -> LabelledFiles:
     """An image that several sources have counts once. It and its copies take the label of the last."""
     found: dict[str, Example] = {}
-    spellings: dict[str, str] = {}
-    keys_by_content = defaultdict[str, list[str]](list)
     descriptions = []
     for position, source in enumerate(sources):
         labelled = read_source(source, hints, skip_corrupt=skip_corrupt, to_learn_from=True)
         descriptions.append(labelled.description)
-        groups: Sequence[str | None] = labelled.groups or [None] * len(labelled.images)
-        entries, changed, said = {}, [], dict[str, tuple[str, str]]()
-        for index, (image, given, group) in enumerate(
-            zip(labelled.images, labelled.labels, groups, strict=True)
-        ):
+        spellings = {as_seen(each.label): each.label for each in found.values()}
+        known, corrections = {each.content or key for key, each in found.items()}, dict[str, Example]()
+        for image, given, group in zip_longest(labelled.images, labelled.labels, labelled.groups or ()):
             label, key, content = spellings.get(as_seen(given), given), identity(image), content_of(image)
             is_listed = source.is_file() and (image.path is not None or source.suffix.lower() == ".csv")
-            example = Example(image, label, content, group, position, source, is_listed)
-            # Relabelling would hide this from `adapt`, which names the others.
-            name, first = said.setdefault(content or key, (image.name, label))
-            if first != label and keys_by_content[content or key]:
-                raise DataError(
-                    f"{source} gives one picture two labels: {name} is {first}, {image} is {label}"
-                )
-            for same in keys_by_content[content or key]:
-                changed += [f"{found[same].image} ({found[same].label} is now {label})"] * (
-                    found[same].label != label
-                )
-                found[same] = found[same]._replace(label=label, labelled_by=source)
-            if earlier := found.get(key):
-                found[key] = earlier._replace(
-                    group=group or earlier.group, is_listed=is_listed or earlier.is_listed
-                )
+            new, picture = Example(image, label, content, group, position, source, is_listed), content or key
+            # Relabelling would hide this contradiction from `adapt`, which names the others.
+            if picture in known and (first := corrections.setdefault(picture, new)).label != label:
+                both = f"{first.image} is {first.label}, {image} is {label}"
+                raise DataError(f"{source} gives one picture two labels: {both}")
+            if (old := found.get(key)) and old.source < position:
+                found[key] = old._replace(group=group or old.group, is_listed=is_listed or old.is_listed)
             else:  # two links to one file, in one source, stay two examples
-                entries[f"{key}\0{position} {index}" if key in entries else key] = example
-        found |= entries
-        for key, example in entries.items():
-            keys_by_content[example.content or key].append(key)
-        spellings |= {as_seen(example.label): example.label for example in entries.values()}
+                found[f"{key}\0{len(found)}" if old else key] = new
+        changed = []
+        for key, old in found.items():
+            if later := corrections.get(old.content or key):
+                changed += [f"{old.image} ({old.label} is now {later.label})"] * (old.label != later.label)
+                found[key] = old._replace(label=later.label, labelled_by=source)
         if changed:
-            log.warning(
-                "%s: as the later source, it wins on %d labels: %s", source, len(changed), some_of(changed)
-            )
+            wins = counted(len(changed), "label")
+            log.warning("%s: as the later source, it wins on %s: %s", source, wins, some_of(changed))
     check_spellings([example.label for example in found.values()], hints)
     if hints.group_column and not any(example.group for example in found.values()):
         raise DataError(f"--groups {hints.group_column}: no label file of --support has such a column")

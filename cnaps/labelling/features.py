@@ -1,9 +1,6 @@
 """From images on disk to features, without decoding an image whose features the cache has."""
 
-import hashlib
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -14,11 +11,12 @@ from cnaps.compute.chunks import Chunks
 from cnaps.embedder import Embedder
 from cnaps.features.cache import FeatureCache, digest
 from cnaps.features.pixels import Pixels
+from cnaps.labelling.files import content_of
 from episodes.ahead import decode_soon
 from episodes.batches import resized_image
 from episodes.errors import DataError
 from episodes.hints import Hints
-from episodes.images import LazyImage, read_image
+from episodes.images import LazyImage
 from episodes.preprocessing import Preprocessing
 
 
@@ -32,23 +30,6 @@ class Item:
 
 
 Rows = dict[Item, Tensor]
-
-
-def identity(image: LazyImage) -> str:
-    """The same text for every path that leads to one image."""
-    return image.name if image.path is None else os.path.realpath(image.path)
-
-
-def content_of(image: LazyImage) -> str | None:
-    """A digest of all that decides an image's pixels, or None if it can't be read."""
-    with suppress(OSError, DataError):
-        if image.path is None:
-            pixels = read_image(image)
-            return digest(str(pixels.size), hashlib.sha256(pixels.tobytes()).hexdigest())
-        if not image.problem and image.path.is_file():  # opening a pipe would wait for ever
-            with image.path.open("rb") as file:
-                return digest(str(image.hints.value_range), hashlib.file_digest(file, "sha256").hexdigest())
-    return None
 
 
 def in_batches(images: Iterable[LazyImage], size: int) -> Iterator[list[Item]]:

@@ -16,15 +16,13 @@ import jinja2
 from cnaps.features.cache import FeatureCache, digest
 from cnaps.labelling.check import Check
 from cnaps.labelling.examples import AnyClassifier, LabelledFiles
-from cnaps.labelling.features import content_of
+from cnaps.labelling.files import absolute_name, content_of, private_path
 from cnaps.labelling.overlays import PAGE_SIDE, overlays
-from cnaps.labelling.permissions import restrict
 from cnaps.labelling.progress import with_progress
 from cnaps.labelling.rows import Answer, Row
 from cnaps.labelling.truth import Comparison
 from episodes.batches import UNKNOWN
 from episodes.errors import DataError, counted
-from episodes.files import atomic_path
 from episodes.images import LazyImage, read_image
 
 MAX_IMAGES = 5000
@@ -34,6 +32,7 @@ _THUMBNAIL = 176
 _UNREADABLE = 20
 _MATRIX_CLASSES = 40
 _MISTAKES = 6
+_SHOWN_FIELDS = ("label", "confidence", "runner_up", "runner_up_confidence", "unknown", "nearest")
 _MARK = re.compile(rb'<meta name="generator" content="cnaps">|<title>Labels by class</title>')
 
 
@@ -93,14 +92,13 @@ class Gallery:
             gallery=self,
             figures=self._figures(),
             matrix=matrix,
-            report="\n".join(str(part) for part in (self.comparison, self.check) if part),
+            report="\n".join(
+                str(part) for part in (self.comparison, self.check and self.check.report) if part
+            ),
             data=self._data(cache) | {"matrix": matrix["names"]},
         )
         images = [image for image, _ in self.shown] + [example.image for example in self.examples.support]
-        with atomic_path(path) as file:
-            file.touch()
-            for each in (file, path):  # an earlier page hands its permissions on
-                restrict(each, images)
+        with private_path(path, images) as file:
             file.write_text(page, encoding="utf-8", errors="backslashreplace")
 
     @property
@@ -125,13 +123,11 @@ class Gallery:
         """What the page's script reads."""
         items = [
             _picture(image, row.content, cache)
+            | {name: getattr(row, name) for name in _SHOWN_FIELDS}
             | {
-                name: None if (label := getattr(row, name)) is None else str(label)
+                name: str(label)
                 for name in ("label", "runner_up")
-            }
-            | {
-                name: getattr(row, name)
-                for name in ("confidence", "runner_up_confidence", "unknown", "nearest")
+                if (label := getattr(row, name)) is not None
             }
             | {"truth": self._truths.get(row.path)}
             for image, row in with_progress(self.shown, "making the page", len(self.shown))
@@ -147,7 +143,7 @@ class Gallery:
             "title": self.title,
             "items": items,
             "examples": self._example_cards(cache),
-            "suspects": self.check.suspects if self.check else [],
+            "suspects": list(self.check.suspects) if self.check else [],
             "classes": classes,
             "none": UNKNOWN,
             "earlier": earlier,
@@ -155,27 +151,21 @@ class Gallery:
         }
 
     def _example_cards(self, cache: FeatureCache) -> dict[int, dict[str, Any]]:
-        support, suspects = self.examples.support, self.check.suspects if self.check else ()
+        support, suspects = self.examples.support, self.check.suspects if self.check else {}
         nearest = {position for _, row in self.shown if row.label is not None for position in row.nearest}
         cards = {
             position: _picture(example.image, example.content, cache) | {"label": example.label}
             for position, example in enumerate(support)
             if position < MAX_EXAMPLES or position in nearest or position in suspects
         }
-        for position in suspects:
-            assert self.check
-            cards[position]["looks_like"] = self.check.classes[self.check.answer(position)[1].argmax()]
+        for position, name in suspects.items():
+            cards[position]["looks_like"] = name
         return cards
 
 
 def is_gallery(path: Path) -> bool:
     with path.open("rb") as file:
         return _MARK.search(file.read(1000)) is not None
-
-
-def absolute_name(image: LazyImage) -> str:
-    """A name that holds wherever a table of such names is put."""
-    return str(Path(image.name).absolute())
 
 
 def _picture(image: LazyImage, content: str | None, cache: FeatureCache) -> dict[str, Any]:

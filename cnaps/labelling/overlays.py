@@ -10,12 +10,10 @@ import torch
 from cnaps.adaptation.heat_maps import overlay
 from cnaps.features.cache import digest
 from cnaps.labelling.examples import AnyClassifier, members
-from cnaps.labelling.features import identity
-from cnaps.labelling.permissions import restrict
+from cnaps.labelling.files import identity, private_path
 from cnaps.labelling.progress import with_progress
 from cnaps.labelling.rows import Answer
 from cnaps.labelling.sorting import plain_name
-from episodes.files import atomic_path
 from episodes.images import LazyImage, read_image
 from episodes.outputs import check_writable
 
@@ -56,7 +54,5 @@ def write_overlays(folder: Path, pictures: Iterable[tuple[LazyImage, bytes]]) ->
     """A file's name ends in a digest of its image's path, so it can only replace that image's own overlay."""
     for image, jpeg in pictures:
         name = f"{plain_name(Path(image.name).name)}.{digest(identity(image))[:8]}.jpg"
-        with atomic_path(folder / name) as partial:
-            partial.touch()
-            restrict(partial, [image])
+        with private_path(folder / name, [image]) as partial:
             partial.write_bytes(jpeg)

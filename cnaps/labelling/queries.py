@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from cnaps.labelling.copies import is_sorted
-from cnaps.labelling.features import identity
+from cnaps.labelling.files import identity
 from episodes.collecting import find_unlabelled
 from episodes.errors import DataError, counted, log
 from episodes.hints import Hints

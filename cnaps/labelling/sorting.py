@@ -15,12 +15,11 @@ from typing import NamedTuple
 from cnaps.features.cache import digest
 from cnaps.labelling.check import section
 from cnaps.labelling.copies import RECORD_FILE, Copy, Record, is_sorted
-from cnaps.labelling.features import content_of, identity
-from cnaps.labelling.permissions import restrict
+from cnaps.labelling.files import content_of, identity, private_path
 from episodes.batches import UNKNOWN
 from episodes.classes import Label
 from episodes.errors import counted
-from episodes.files import PARTIAL, atomic_path, replacing
+from episodes.files import PARTIAL, replacing
 from episodes.hints import Hints
 from episodes.images import LazyImage, read_image
 from episodes.naming import composed
@@ -273,9 +272,7 @@ def folder_names(classes: Iterable[Label]) -> dict[str, str]:
 
 
 def _copy(image: LazyImage, target: Path) -> None:
-    with atomic_path(target) as partial:
-        partial.touch()
-        restrict(partial, [image])
+    with private_path(target, [image]) as partial:
         if image.path is None:
             read_image(image).save(partial)
         else:

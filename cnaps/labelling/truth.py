@@ -9,7 +9,7 @@ import numpy as np
 
 from cnaps.labelling.check import section, share, with_interval
 from cnaps.labelling.examples import LabelledFiles
-from cnaps.labelling.features import content_of, identity
+from cnaps.labelling.files import content_of, identity
 from cnaps.labelling.rows import Answer, Row
 from episodes.classes import Label
 from episodes.collecting import Labelled

@@ -1,20 +1,48 @@
-import numpy as np
+import os
+from pathlib import Path
 
-from cnaps.labelling.check import Check
+import pytest
 
 
-def test_the_check():
-    probs = np.array([[0.8, 0.1, 0.1]] * 3 + [[0.4, 0.5, 0.1], [0.9, 0.06, 0.04], [0.5, 0.4, 0.1]])
-    paths = [f"{number}.png" for number in range(7)]
-    check = Check(["cat", "dog", "emu"], probs, np.array([0, 0, 0, 1, 1, 1]), np.arange(1, 7), [5], paths)
-    assert str(check).splitlines() == [
-        "Leave-one-out accuracy: 66.7% (4 of 6 examples), 95% interval 30.0% to 90.3%",
-        "Not checked, with only one example or group: emu",
+def test_the_check_finds_a_planted_mistake_and_the_classes_that_need_examples(cnaps):
+    Path("examples/cat/4.png").rename("examples/dog/stray.png")
+    os.renames("spare/fox/4.png", "examples/fox/4.png")
+    *lines, suspect = (
+        cnaps("predict --support examples").partition("Leave-one-out accuracy: ")[2].splitlines()
+    )
+    # Wilson's interval for 23 of 24.
+    assert lines == [
+        "95.8% (23 of 24 examples), 95% interval 79.8% to 99.3%",
+        "Not checked, with only one example or group: fox",
         "Classes that get confused:",
-        "  cat and dog: 2 mistakes",
+        "  cat and dog: 1 mistake",
         "Classes that need examples:",
-        "  emu: only one example or group",
-        "  dog: 1 of 3 right",
+        "  fox: only one example or group",
         "Examples that look mislabelled:",
-        "  5.png: 90% cat, 6% dog",
     ]
+    assert suspect.endswith("examples/dog/stray.png: 100% cat, 0% dog")
+
+
+def test_a_class_that_is_mostly_missed_needs_examples(cnaps):
+    Path("examples/mixed").mkdir()
+    for name in ("cat", "dog", "emu"):
+        Path(f"examples/{name}/4.png").rename(f"examples/mixed/{name}.png")
+    assert "Classes that need examples:\n  mixed: 0 of 3 right" in cnaps("predict --support examples")
+
+
+def test_the_interval_counts_groups_and_not_their_frames(cnaps):
+    paths = sorted(Path("examples").glob("*/*"))
+    rows = (f"{path},{path.parent.name},{path.parent.name}{int(path.stem) % 2}" for path in paths)
+    Path("clips.csv").write_text("\n".join(["path,label,group", *rows]))
+    # With no mistake among n, the interval starts at n / (n + 1.96²).
+    assert "(24 of 24 examples), 95% interval 86.2% to 100.0%" in cnaps("predict --support examples")
+    assert "(24 of 24 examples), 95% interval 61.0% to 100.0%" in cnaps("predict --support clips.csv")
+
+
+@pytest.mark.parametrize("source", ["examples", "listed.csv"])
+def test_images_of_no_class_are_not_counted_as_a_class(cnaps, source):
+    Path("spare/fox").rename("examples/_unknown")
+    rows = (f"{path},{path.parent.name}" for path in Path("examples").glob("*/*"))
+    Path("listed.csv").write_text("\n".join(["path,label", *rows]))
+    printed = cnaps(f"predict --support {source}")
+    assert "3 classes and _unknown, 32 images" in printed and "24 examples of 3 classes" in printed

@@ -37,10 +37,11 @@ def test_a_later_label_wins_and_empty_and_unknown_ones_are_no_examples(project, 
     assert project.adapt("fixes.csv").classes == ["big emu", "cat", "dog"]
 
 
-def test_a_later_label_also_wins_over_a_copy(project):
+def test_a_later_label_also_wins_over_a_copy(project, caplog):
     shutil.copy("photos/dog/0.png", "examples/cat/copy.png")
     Path("fixes.csv").write_text("path,label\nphotos/dog/0.png,dog")
     assert [each.label for each in read("examples", "fixes.csv").support].count("cat") == 8
+    assert "wins on 1 label:" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 
 import pytest
 
-from cnaps.labelling.features import content_of
+from cnaps.labelling.files import content_of
 from cnaps.labelling.sorting import Assignment, Sorter, folder_names
 from cnaps.storage.journal import Journal
 from episodes.images import LazyImage
