@@ -1,4 +1,4 @@
-"""The manual's `python` blocks run, page by page, and its links lead somewhere. `py` blocks are sketches."""
+"""The manual's `python` blocks run, page by page, and its links lead somewhere."""
 
 import importlib
 import re
@@ -7,15 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image
 
-from cnaps.adaptation.exporting import _RESIZES
 from cnaps.commands.main import main
 from cnaps.config.limits import LIMITS
-from episodes.images import read_image, resize_image
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DEPLOYING = ROOT / "docs" / "deploying.md"
 
 
 def blocks(page, language):
@@ -27,7 +26,9 @@ def run_commands(block):
         assert main(shlex.split(line, comments=True)[1:]) == 0, line
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python") and page != DEPLOYING], ids=lambda p: p.name
+)
 def test_the_examples_run(page, manual_folder):
     names = {"__name__": __name__}
     for code in blocks(page, "python"):
@@ -54,37 +55,22 @@ def test_the_walk_through_runs(manual_folder):
     # The quickest model, and as many picks as this small pile has room for.
     for block in blocks(ROOT / "docs" / "your-images.md", "sh"):
         for line in block.replace("\\\n", "").splitlines():
-            quick = re.sub(r"--count \d+", "--count 6", re.sub("#.*|--model siglip-base --names", "", line))
-            run_commands(quick + " --model resnet18" * ("--classifier" not in quick))
+            run_commands(re.sub(r"--count \d+", "--count 6", line) + " --model resnet18")
             if "--out first.csv" in line:
                 picks = [row.rstrip(",") for row in Path("first.csv").read_text().splitlines()[1:]]
                 label("first.csv", picks)
     assert len(list(Path("sorted").glob("*/*"))) == 19
-    assert Path("review.html").is_file() and Path("birds.onnx").is_file()
+    assert Path("review.html").is_file()
 
 
-@pytest.mark.parametrize("resize", ["antialias", "bicubic", "crop-bilinear", "crop-bicubic"])
-def test_the_onnx_recipe_reads_the_pixels_that_we_do(tmp_path, resize):
-    names = {"np": np, "Image": Image, "ImageOps": ImageOps}
-    exec(
-        re.search(r"def read\(.*?\n\n\n", (ROOT / "docs" / "your-images.md").read_text("utf-8"), re.S)[0],
-        names,
-    )
-    rng = np.random.default_rng(0)
-    photo = Image.fromarray(rng.integers(0, 256, (37, 50, 4), np.uint8))
-    white = Image.new("RGBA", photo.size, (255, 255, 255, 0))
-    white.paste("white", (10, 10, 30, 25))
-    turned = Image.Exif()
-    turned[0x0112] = 6
-    photo.convert("RGB").save(tmp_path / "turned.jpg", exif=turned)
-    photo.convert("RGB").convert("CMYK").save(tmp_path / "cmyk.jpg")
-    photo.convert("RGB").convert("P").save(tmp_path / "palette.gif", transparency=3)
-    Image.fromarray(rng.integers(0, 65536, (37, 50), np.uint16)).save(tmp_path / "deep.png")
-    for name, image in {"alpha": photo, "grey": photo.convert("LA"), "white": white}.items():
-        image.save(tmp_path / f"{name}.png")
-    for path in tmp_path.iterdir():
-        theirs = names["read"](path, {"image_size": 24, "resize": _RESIZES[resize]})
-        np.testing.assert_array_equal(theirs, resize_image(read_image(path), 24, resize), path.name)
+def test_the_onnx_recipe_gives_the_classifiers_answer(manual_folder):
+    (commands,) = blocks(DEPLOYING, "sh")
+    run_commands(commands.replace("--save", "--model resnet18 --save"))
+    names = {}
+    exec("".join(blocks(DEPLOYING, "python")), names)
+    ours = names["classifier"].predict(["photos/IMG_0100.jpg"])
+    np.testing.assert_allclose(names["probs"], ours.probs, atol=1e-4)
+    np.testing.assert_allclose(names["novelty"], ours.novelty, atol=1e-4)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
