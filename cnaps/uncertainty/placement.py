@@ -1,68 +1,52 @@
 """Which layers of a traced module get noise."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 from torch import Tensor, nn
 
 from cnaps.config.parts import part_name
 from cnaps.uncertainty.noise import Layer, Noise, overrides
-from cnaps.uncertainty.trace import Trace, layer_kind
+from cnaps.uncertainty.trace import Trace
 
 _CHANNEL_DROPOUT = (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
-@dataclass(frozen=True)
-class Selection:
-    noisy: list[Layer]  # in execution order
-    silenced: list[str]  # the module's own dropouts that feed a noisy layer, which replaces them
-
-
-def select(module: nn.Module, trace: Trace, noise: Noise) -> Selection:
-    """The places that `noise` perturbs. Raises ValueError if there are none."""
-    modules = dict(module.named_modules())
-    exempt = _exempt(module, noise)
-    placed = _placed(trace.layers, noise)
+def select(module: nn.Module, trace: Trace, noise: Noise) -> tuple[list[Layer], list[str]]:
+    """The places that `noise` perturbs, in execution order, and the dropout layers that it replaces."""
+    modules, names = dict(module.named_modules()), list(trace.layers)
+    exempt, placed = _exempt(module, noise), _placed(names, noise)
     if noise.exempt_input:
-        exempt.add(trace.layers[0])
-
+        exempt.add(names[0])
     layers = {
-        name: Layer(name=name, module=modules[name], kind=kind, depth=(i + 1) / len(trace.layers))
-        for i, name in enumerate(trace.layers)
-        if name in placed and name not in exempt and (kind := layer_kind(modules[name]))
+        name: Layer(name=name, module=modules[name], kind=kind, depth=(i + 1) / len(names))
+        for i, (name, kind) in enumerate(trace.layers.items())
     }
-    layers = {name: layer for name, layer in layers.items() if _takes_noise(layer, noise)}
-    dropouts: list[Layer] = []
-    silenced = []
-    if overrides(noise, "on_input"):
-        for name, uses in _dropout_uses(trace, modules).items():
-            own = Layer(
-                name=name,
-                module=modules[name],
-                kind="dropout",
-                depth=max(use.depth for use in uses),
-                whole_channels=isinstance(modules[name], _CHANNEL_DROPOUT),
-            )
-            if name in exempt or not noise.applies_to(own):
-                continue
-            if fed := [use.after for use in uses if use.feeds and use.after in layers]:
-                silenced.append(name)
-                for target in fed:
-                    if own.whole_channels and layers[target].kind == "conv":
-                        layers[target] = replace(layers[target], whole_channels=True)
-            elif all({use.before, use.after} <= placed and use.after not in exempt for use in uses):
-                dropouts.append(own)
+    noisy = {name: layers[name] for name in placed - exempt if _takes_noise(layers[name], noise)}
 
-    branches = [
-        Layer(name=name, module=modules[name], kind="branch", depth=(i + 1) / len(trace.branches))
-        for i, (name, inside) in enumerate(trace.branches.items())
-        if overrides(noise, "on_branch") and inside & placed and not (inside | {name}) & exempt
-    ]
-    noisy = [*layers.values(), *dropouts, *filter(noise.applies_to, branches)]
-    if not noisy:
+    replaced = []
+    for dropout, uses in _own_dropouts(modules, trace) if overrides(noise, "on_input") else ():
+        if dropout.name in exempt or not noise.applies_to(dropout):
+            continue
+        # A dropout that feeds a noisy layer would drop twice. Any other takes the noise's rate.
+        if fed := [after for _, after, feeds in uses if feeds and after in noisy]:
+            replaced.append(dropout.name)
+            for name in fed:
+                if dropout.whole_channels and noisy[name].kind == "conv":
+                    noisy[name] = replace(noisy[name], whole_channels=True)
+        elif all(before in placed and after in placed - exempt for before, after, _ in uses):
+            noisy[dropout.name] = dropout
+
+    chosen = list(noisy.values())
+    for i, (name, inside) in enumerate(trace.branches.items() if overrides(noise, "on_branch") else ()):
+        branch = Layer(name=name, module=modules[name], kind="branch", depth=(i + 1) / len(trace.branches))
+        if inside & placed and not (inside | {name}) & exempt and noise.applies_to(branch):
+            chosen.append(branch)
+    if not chosen:
         raise ValueError(_why_nothing(noise, trace, placed, exempt))
-    first_call = {call.name: call.start for call in reversed(trace.calls)}
-    return Selection(sorted(noisy, key=lambda layer: first_call[layer.name]), silenced)
+    order = [call.name for call in trace.calls]
+    return sorted(chosen, key=lambda layer: order.index(layer.name)), replaced
 
 
 def _placed(names: list[str], noise: Noise) -> set[str]:
@@ -99,29 +83,24 @@ def _takes_noise(layer: Layer, noise: Noise) -> bool:
     return (on_activations or (has_weight and overrides(noise, "on_weight"))) and noise.applies_to(layer)
 
 
-@dataclass(frozen=True)
-class _Use:
-    """A call of a dropout layer, and the learnable layers on either side (at an end, the same one twice)."""
-
-    before: str
-    after: str
-    feeds: bool  # its output is the input of `after`
-    depth: float
-
-
-def _dropout_uses(trace: Trace, modules: dict[str, nn.Module]) -> dict[str, list[_Use]]:
-    layer_calls = [call for call in trace.calls if call.name in trace.layers]
+def _own_dropouts(modules: dict[str, nn.Module], trace: Trace) -> Iterator[tuple[Layer, list]]:
+    """Each dropout layer, and for each of its calls: the learnable layers before and after, and whether its
+    output is the input of the latter."""
+    layers, names = [call for call in trace.calls if call.name in trace.layers], list(trace.layers)
     uses = defaultdict(list)
     for call in trace.calls:
         if isinstance(modules[call.name], (nn.Dropout, *_CHANNEL_DROPOUT)):
-            earlier = [other for other in layer_calls if other.start < call.start]
-            later = layer_calls[len(earlier) :]
-            before = earlier[-1] if earlier else later[0]
-            after = later[0] if later else before
-            feeds = bool(later and call.outputs & after.inputs)
-            depth = (trace.layers.index(after.name) + 1) / len(trace.layers)
-            uses[call.name].append(_Use(before.name, after.name, feeds, depth))
-    return uses
+            earlier = sum(layer.start < call.start for layer in layers)
+            before, after = layers[max(earlier - 1, 0)], layers[min(earlier, len(layers) - 1)]
+            feeds = earlier < len(layers) and bool(call.outputs & after.inputs)
+            uses[call.name].append((before.name, after.name, feeds))
+    for name, own in uses.items():
+        depth = max(names.index(after) + 1 for _, after, _ in own) / len(names)
+        channels = isinstance(modules[name], _CHANNEL_DROPOUT)
+        yield (
+            Layer(name=name, module=modules[name], kind="dropout", depth=depth, whole_channels=channels),
+            own,
+        )
 
 
 def _why_nothing(noise: Noise, trace: Trace, placed: set[str], exempt: set[str]) -> str:

@@ -1,26 +1,23 @@
-"""Monte Carlo sampling of any module."""
+"""Monte Carlo sampling of any module. The layers before the noise run once, and are replayed after that."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
 
 from cnaps.uncertainty.noise import Draws, Layer, Noise, overrides
-from cnaps.uncertainty.patching import private_copy, shadow
-from cnaps.uncertainty.placement import Selection, select
-from cnaps.uncertainty.replay import Replay, copied, plan_replay
-from cnaps.uncertainty.trace import trace
+from cnaps.uncertainty.placement import select
+from cnaps.uncertainty.trace import Call, Trace, intercepted, private_copy, shadow, trace
 
 
-@dataclass(frozen=True)
-class _Plan:
-    selection: Selection
+class _Plan(NamedTuple):
+    noisy: list[Layer]
+    replaced_dropouts: list[str]
     replayed: dict[str, bool]
     overwrites_inputs: bool
 
@@ -64,7 +61,7 @@ class MonteCarlo:
         Raises:
             ValueError: If the placement selects no layer.
         """
-        return [layer.name for layer in self._planned(inputs).selection.noisy]
+        return [layer.name for layer in self._planned(inputs).noisy]
 
     def stream(self, *inputs: Any, samples: int, seed: int) -> Iterator[Any]:
         """`sample`, one output at a time. Without gradients, memory doesn't grow with their number.
@@ -75,13 +72,11 @@ class MonteCarlo:
         if samples < 1:
             raise ValueError(f"samples must be at least 1, not {samples}")
         plan, module = self._planned(inputs), private_copy(self.module)
-        replayed = plan.replayed if samples > 1 else {}
-        replay = Replay({module.get_submodule(name): used for name, used in replayed.items()})
+        outputs: dict[str, list[Any]] = {name: [] for name in plan.replayed if samples > 1}
 
         def run(sample: int) -> Any:
-            noisy = _Pass(self.noise, seed, sample)
-            with replay.one_pass(lambda: noisy.began), noisy.attached(module, plan.selection):
-                return module(*(copied(inputs) if plan.overwrites_inputs else inputs))
+            with intercepted(module, _Sample(self.noise, seed, sample).wrappers(plan, outputs)):
+                return module(*(_copied(inputs) if plan.overwrites_inputs else inputs))
 
         return map(run, range(samples))
 
@@ -110,7 +105,7 @@ class MonteCarlo:
             ValueError: If this is the sampler's first use: call `layers(*inputs)` before.
         """
         module = private_copy(self.module)
-        with _Pass(self.noise, seed, sample).attached(module, self._planned(()).selection):
+        with intercepted(module, _Sample(self.noise, seed, sample).wrappers(self._planned(()), {})):
             yield module
 
     def _planned(self, inputs: tuple[Any, ...]) -> _Plan:
@@ -118,33 +113,70 @@ class MonteCarlo:
             if not inputs:
                 raise ValueError("the order of the layers isn't known yet: call layers(*inputs) first")
             seen = trace(self.module, inputs)
-            selection = select(self.module, seen, self.noise)
-            replayed = plan_replay(seen, {layer.name for layer in selection.noisy})
-            self._plan = _Plan(selection, replayed, bool(seen.calls[0].overwritten))
+            noisy, replaced = select(self.module, seen, self.noise)
+            self._plan = _Plan(noisy, replaced, _replayable(seen, noisy), bool(seen.calls[0].overwritten))
         return self._plan
 
 
-class _Pass:
-    """One sampled network."""
+def _replayable(seen: Trace, noisy: list[Layer]) -> dict[str, bool]:
+    """The outermost modules that finish before any noise, each with whether its output is still used.
+
+    An output that only other replayed modules consume, such as a ResNet stem's, is never read again. It
+    needs no copy, which is what keeps a replayed pass nearly free.
+    """
+    first_noise = next(call.start for call in seen.calls if call.name == noisy[0].name)
+    must_run = {call.name for call in seen.calls if call.end > first_noise or call.opaque}
+    while True:
+        skipped: list[Call] = []
+        used, unsafe = set(seen.calls[0].outputs), set()
+        for call in seen.calls:
+            if skipped and call.start < skipped[-1].end:
+                # Calls are matched by count, which is off for a module that also runs inside a replayed one.
+                unsafe.add(call.name)
+            elif call.name in must_run:
+                used |= call.reads
+            else:
+                skipped.append(call)
+        # A replay can't reproduce a write to, or a view of, an input that something else still uses.
+        unsafe |= {call.name for call in skipped if (call.overwritten | (call.inputs & call.outputs)) & used}
+        if not (unsafe := unsafe & {call.name for call in skipped}):
+            read_again = {call.name for call in skipped if call.outputs & used}
+            return {call.name: call.name in read_again for call in skipped}
+        must_run |= unsafe
+
+
+class _Sample:
+    """One sampled network, as wrappers around the modules that it changes."""
 
     def __init__(self, noise: Noise, seed: int, sample: int) -> None:
         self.noise, self.seed, self.sample = noise, seed, sample
         self.began = False
 
-    @contextmanager
-    def attached(self, root: nn.Module, selection: Selection) -> Iterator[None]:
-        with ExitStack() as stack:
-            for name in selection.silenced:
-                stack.enter_context(shadow(root.get_submodule(name), "forward", _unchanged))
-            for layer in selection.noisy:
-                module = root.get_submodule(layer.name)
-                forward = partial(self._forward, layer, module, module.forward)
-                stack.enter_context(shadow(module, "forward", forward))
-            yield
+    def wrappers(self, plan: _Plan, outputs: dict[str, list[Any]]) -> Iterator[tuple[str, Callable]]:
+        """The first sample records each replayed module's `outputs`, and the others read them."""
+        for name, recorded in outputs.items():
+            # Later code may write into what it is given (`x += shortcut`), so it never gets the original.
+            yield name, self._replaying(recorded, _copied if plan.replayed[name] else _unchanged)
+        for name in plan.replaced_dropouts:
+            yield name, lambda module, forward, input: input
+        for layer in plan.noisy:
+            yield layer.name, partial(self._noisy, layer)
 
-    def _forward(
-        self, layer: Layer, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _replaying(self, recorded: list[Any], protect: Callable) -> Callable:
+        pending = recorded[::-1]
+
+        def replay(module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+            if pending:
+                return protect(pending.pop())
+            output = forward(*args, **kwargs)
+            # A loop can run longer than it did in the trace, and bring a module round again after the noise.
+            if not self.began:
+                recorded.append(protect(output))
+            return output
+
+        return replay
+
+    def _noisy(self, layer: Layer, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         self.began = True
         if layer.kind == "branch":
             return self._perturb("on_branch", layer, forward(*args, **kwargs))
@@ -186,6 +218,10 @@ class _Pass:
         if isinstance(getattr(type(module), "weight", None), property):
             raise ValueError(f"cannot swap the weight of {layer.name!r}, which is a property")
         return shadow(module, "weight", masked)
+
+
+def _copied(values: Any) -> Any:
+    return tree_map_only(Tensor, Tensor.clone, values)
 
 
 def _unchanged(input: Tensor) -> Tensor:
