@@ -6,12 +6,12 @@ import shutil
 import signal
 import threading
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 PARTIAL = ".partial-"
 STOP_SIGNALS = tuple(
@@ -19,7 +19,15 @@ STOP_SIGNALS = tuple(
 )
 
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
-_open_sets: ContextVar[tuple["FileSet", ...]] = ContextVar("open_sets", default=())
+
+
+class _Transaction(NamedTuple):
+    targets: dict[Path, Path]  # by their absolute paths
+    partials: dict[Path, Path]
+    cleanup: ExitStack
+
+
+_open: ContextVar[tuple[_Transaction, ...]] = ContextVar("open_transactions", default=())
 
 
 @contextmanager
@@ -58,95 +66,66 @@ def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
 
     The sibling is hidden and keeps the suffix, since some writers choose a format by it. Missing
     parent folders are created. If the block fails, the sibling is removed and `path` is untouched.
-    Inside the block of a `FileSet` that has `path`, the rename waits for the end of that block.
+    Inside a `transaction` that has `path`, the rename waits for the end of the transaction.
     """
     target = Path(path)
-    with ExitStack() as stack:
-        waiting = (files for files in _open_sets.get() if target.absolute() in files.members)
-        files = next(waiting, None) or stack.enter_context(FileSet([target]).together())
-        with files.draft(target) as partial:
-            yield partial
-
-
-class FileSet:
-    """Files that change together or not at all."""
-
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self.paths = list(paths)
-        self.members = {path.absolute(): path for path in self.paths}
-        self._drafts: dict[Path, Path] = {}
-        self._partials: list[Path] = []
-        self._new_folders: list[Path] = []
-
-    @contextmanager
-    def together(self) -> Iterator["FileSet"]:
-        """What `atomic_path` writes to these paths in the block appears once the block has succeeded."""
-        token, process = _open_sets.set((*_open_sets.get(), self)), os.getpid()
-
-        def die_cleanly(number: int, _: Any) -> None:
-            for files in _open_sets.get() if os.getpid() == process else ():  # not in a forked worker
-                files.discard()
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-
-        fatal = [number for number in STOP_SIGNALS if signal.getsignal(number) is signal.SIG_DFL]
-        try:
-            with handling(fatal, die_cleanly):
-                yield self
-                if self._drafts:
-                    self._commit(self.outdated(self._drafts.keys()))
-        finally:
-            _open_sets.reset(token)
-            self.discard()
-
-    @contextmanager
-    def draft(self, target: Path) -> Iterator[Path]:
+    outer = next((each for each in _open.get() if target.absolute() in each.targets), None)
+    with nullcontext(outer) if outer else transaction([target]) as current, writing(target):
+        for folder in reversed(list(takewhile(lambda folder: not folder.exists(), target.parents))):
+            current.cleanup.callback(_attempt, folder.rmdir)
         partial = _hidden(target, PARTIAL)
-        self._partials.append(partial)
-        self._new_folders += reversed(list(takewhile(lambda folder: not folder.exists(), target.parents)))
-        with writing(target):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            yield partial
-            _sync(partial, os.O_RDWR)
-        with suppress(OSError):  # a private file stays private
-            shutil.copymode(target, partial)
-        self._drafts[self.members[target.absolute()]] = partial
+        current.cleanup.callback(_attempt, partial.unlink)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        _sync(partial, os.O_RDWR)
+        _attempt(shutil.copymode, target, partial)  # a private file stays private
+        current.partials[current.targets[target.absolute()]] = partial
 
-    def outdated(self, written: Collection[Path]) -> list[Path]:
-        """Called just before the renames. Gives further files that must go with the old set."""
-        return []
 
-    def discard(self) -> None:
-        """Remove what isn't in its place yet, and the folders that were made for it."""
-        for remove, paths in ((Path.unlink, self._partials), (Path.rmdir, self._new_folders)):
-            while paths:
-                with suppress(OSError):  # on a read-only disk, this would hide the real error
-                    remove(paths.pop())
-        self._drafts = {}
+@contextmanager
+def transaction(paths: list[Path], outdated: Callable[[], list[Path]] = list) -> Iterator[_Transaction]:
+    """What `atomic_path` writes to these paths in the block appears together, once the block has succeeded.
 
-    def _commit(self, outdated: list[Path]) -> None:
-        # The old files step aside first, so that not even a kill leaves old ones beside new ones.
-        # One file alone needs only one rename.
-        changing = [*self._drafts, *outdated]
-        old = [path for path in changing if os.path.lexists(path)] if len(changing) > 1 else []
-        aside = {path: _hidden(path, ".replaced-") for path in old}
-        with _signals_delayed():
-            with ExitStack() as undo:
-                for path, hidden in aside.items():
-                    with replacing(path):
-                        path.rename(hidden)
-                    undo.callback(hidden.rename, path)
-                for path, partial in self._drafts.items():
-                    with replacing(path):
-                        partial.replace(path)
-                    undo.callback(path.unlink)
-                undo.pop_all()
-            # A rename lasts through a power cut only once its folder is on disk.
-            for folder in {path.parent for path in changing}:
-                with suppress(OSError):  # Windows and some network drives can't sync a folder
-                    _sync(folder, os.O_RDONLY)
-            for hidden in aside.values():
-                hidden.unlink()
+    `outdated` is called just before the renames, and gives files to remove with those that are replaced.
+    """
+    current, process = _Transaction({path.absolute(): path for path in paths}, {}, ExitStack()), os.getpid()
+
+    def clean_up_and_die(number: int, _: Any) -> None:
+        for each in reversed(_open.get()) if os.getpid() == process else ():  # not in a forked worker
+            each.cleanup.close()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    current.cleanup.callback(_open.reset, _open.set((*_open.get(), current)))
+    fatal = [number for number in STOP_SIGNALS if signal.getsignal(number) is signal.SIG_DFL]
+    with handling(fatal, clean_up_and_die), current.cleanup:
+        yield current
+        if current.partials:
+            _commit(current.partials, outdated())
+
+
+def _commit(partials: dict[Path, Path], outdated: list[Path]) -> None:
+    # The old files are moved away first, so that not even a kill leaves old ones beside new ones.
+    # One file alone needs only one rename.
+    changing = dict.fromkeys([*partials, *outdated])
+    old = {
+        path: _hidden(path, ".replaced-") for path in changing if os.path.lexists(path) and len(changing) > 1
+    }
+    with _signals_delayed(), ExitStack() as undo:
+        for path, hidden in old.items():
+            with replacing(path):
+                path.rename(hidden)
+            undo.callback(hidden.rename, path)
+        for path, partial in partials.items():
+            with replacing(path):
+                partial.replace(path)
+            undo.callback(path.unlink)
+        undo.pop_all()
+        # A rename lasts through a power cut only once its folder is on disk. Windows can't sync a folder.
+        for folder in {path.parent for path in changing}:
+            _attempt(_sync, folder, os.O_RDONLY)
+        for hidden in old.values():
+            hidden.unlink()
 
 
 @contextmanager
@@ -168,6 +147,11 @@ def _signals_delayed() -> Iterator[None]:
     finally:
         for number in caught:
             signal.raise_signal(number)
+
+
+def _attempt(action: Callable[..., object], *arguments: object) -> None:
+    with suppress(OSError):
+        action(*arguments)
 
 
 def _hidden(path: Path, prefix: str) -> Path:

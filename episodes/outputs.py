@@ -1,11 +1,13 @@
 """The files that a command or function is going to write, checked before the work starts."""
 
+import codecs
 import errno
 import os
+import re
 import stat
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from itertools import chain, pairwise
 from pathlib import Path
@@ -13,26 +15,59 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from episodes.errors import log
-from episodes.files import FileSet, replacing
+from episodes.files import replacing, transaction
 
 LOCK_FILE = ".lock"
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
 
-Identity = tuple[int, int]
+# How the files of each kind begin, in every release so far. This is the one way to know a file for ours.
+_TENSORS = rb'.{8}\{"__metadata__":\{"cnaps":"\{\\"format\\": \\"(%b)\\"'
+_SIGNATURES = {
+    "labels": (
+        rb'path,label,confidence,runner_up,|\{"path": ',
+        rb"path,label\r?\n([^\n]*,\r?\n)*+\Z",  # suggestions that nobody has filled in yet
+        rb'.{,1000}(<meta name="generator" content="cnaps">|<title>Labels by class</title>)',
+        rb".{,9}pytorch",  # the producer's name in an ONNX file
+        _TENSORS % b"classifier",
+    ),
+    "evaluation": (
+        rb"model,dataset,task,way,shots,support,queries,accuracy,nll,brier,ece",
+        rb'\{\s+"format_version": \d+,\s+"settings"|\{"format_version": \d+, "model"|\{"format": "tasks"',
+        rb"(%|<!--) From cnaps evaluate\.",
+        rb".*?(<title>Few-shot evaluation: |/Creator \(cnaps evaluate\))",
+    ),
+    "run": (
+        _TENSORS % b"model|checkpoint",
+        rb'\Z|\{"step": |\{\r?\n "format_version": |.{,40}brain\.Event',
+        rb"(?=.*\nsplit_seed:)(?=.*\nlite_images:)(?=.*\ndevice:)",
+    ),
+    "tensors": (_TENSORS % b"model|checkpoint|classifier",),
+    "packed": (rb"\x89HDF.{,1024}images\0+checksums\0",),  # the names of its arrays
+    "character": (rb"\x89PNG.{8}IHDR\0\0\0\x40\0\0\0\x40",),  # the demo's, of 64 by 64 pixels
+}
+_SEARCHED_BYTES = 1 << 24
 
 _common_inputs: ContextVar[tuple[object, ...]] = ContextVar("common_inputs", default=())
 
 
-class Outputs(FileSet):
+def is_ours(path: Path, kind: str | None) -> bool:
+    """Whether this file is an earlier output of that kind, even if it has been cut short since."""
+    if kind is None or not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        start = file.read(_SEARCHED_BYTES).removeprefix(codecs.BOM_UTF8)
+    return any(re.match(signature, start, re.DOTALL) for signature in _SIGNATURES[kind])
+
+
+class Outputs:
     """Refuses outputs that would destroy something. Write them in the block of `together()`.
 
     Args:
         paths: The files, or their names in `folder`. `None` stands for one that wasn't asked for.
         overwrite: Whether files that exist may be replaced.
         inputs: Files and folders that the work reads. Whatever is no existing path is passed over.
-        ours: Whether an existing file is an earlier output of this kind. Such a file may lie in an input
-            folder without counting as an input.
-        folder: Give it if the user chose only the folder. Then only files that are `ours` are ever replaced,
+        kind: As for `is_ours`. An earlier output may lie in an input folder without counting as an input.
+        folder: Give it if the user chose only the folder. Then only earlier outputs are ever replaced,
             and those that the new set lacks are removed with the old set.
     """
 
@@ -42,29 +77,38 @@ class Outputs(FileSet):
         overwrite: bool,
         *,
         inputs: Iterable[object] = (),
-        ours: Callable[[Path], bool] = lambda path: False,
+        kind: str | None = None,
         folder: Path | None = None,
     ) -> None:
-        super().__init__(Path(folder or "", path).expanduser() for path in paths if path is not None)
-        self._overwrite, self._recognise, self._folder = overwrite, ours, folder
+        self.paths = [Path(folder or "", path).expanduser() for path in paths if path is not None]
+        self._overwrite, self._kind, self._folder = overwrite, kind, folder
         places = sorted((Path(os.path.realpath(path)).parts, path) for path in self.paths)
         for (outer, first), (inner, second) in pairwise(places):
             if inner[: len(outer)] == outer:
                 raise ValueError(f"the outputs {first} and {second} collide: give each its own place")
         self.protect(chain(inputs, _common_inputs.get()))
-        self._check_replaceable()
+        existing = self._replaceable()
         for place in {path.absolute().parent for path in self.paths}:
             check_writable(place)
-        for path in filter(Path.exists, self.paths):
+        for path in existing:
             with replacing(path):
                 path.rename(path)  # changes nothing, but fails on Windows if the file is open
+
+    def together(self) -> AbstractContextManager[object]:
+        """The files that the block writes appear together, once it has succeeded."""
+
+        def outdated() -> list[Path]:
+            existing = self._replaceable()  # checked again, since the work may have taken hours
+            return existing if self._folder else []
+
+        return transaction(self.paths, outdated)
 
     def protect(self, inputs: Iterable[object]) -> None:
         """Refuse, even with `overwrite`, an output that is one of these inputs or lies in one of them."""
         existing = {_identity(path.stat()): path for path in self.paths if path.is_file()}
         if not existing:
             return
-        foreign = {identity: path for identity, path in existing.items() if not self._is_ours(path)}
+        foreign = {identity: path for identity, path in existing.items() if not is_ours(path, self._kind)}
         for source in inputs:
             clash = None
             with suppress(OSError, TypeError, ValueError):
@@ -76,29 +120,22 @@ class Outputs(FileSet):
             if clash:
                 raise ValueError(f"{clash} is also an input of this command: choose another place")
 
-    def outdated(self, written: Collection[Path]) -> list[Path]:
-        self._check_replaceable()  # again, since the work may have taken hours
-        return [path for path in self.paths if self._folder and path not in written and path.exists()]
-
-    def _check_replaceable(self) -> None:
-        for path in filter(Path.exists, self.paths):
+    def _replaceable(self) -> list[Path]:
+        """The outputs that exist, if all of them may be replaced."""
+        existing = list(filter(Path.exists, self.paths))
+        for path in existing:
             if path.is_dir():
                 raise IsADirectoryError(f"{path} is a folder, and the output is a file")
             if not path.is_file():
                 raise FileExistsError(f"{path} is a device or a pipe, and the output is a file")
-            if self._folder and not self._is_ours(path):
+            if self._folder and not is_ours(path, self._kind):
                 raise FileExistsError(
                     f"{path} already exists and is no output of this command, so not even --overwrite "
                     "replaces it: choose another folder, or move the file"
                 )
             if not self._overwrite:
                 raise FileExistsError(f"{path} already exists: choose another place, or add --overwrite")
-
-    def _is_ours(self, path: Path) -> bool:
-        try:
-            return self._recognise(path)
-        except (OSError, ValueError, LookupError, TypeError):
-            return False
+        return existing
 
 
 @contextmanager
@@ -109,12 +146,6 @@ def protected(inputs: Iterable[object]) -> Iterator[None]:
         yield
     finally:
         _common_inputs.reset(token)
-
-
-def begins_with(path: Path, *starts: str) -> bool:
-    """Whether a text file begins in one of these ways: the usual test for `ours`."""
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return file.read(max(map(len, starts))).startswith(starts)
 
 
 def check_writable(folder: Path) -> None:
@@ -157,13 +188,13 @@ def locked(folder: Path, name: str = LOCK_FILE) -> Iterator[None]:
                 place.rmdir()
 
 
-def _identity(status: os.stat_result) -> Identity:
+def _identity(status: os.stat_result) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _files_in(folder: str) -> Iterator[Identity]:
+def _files_in(folder: str) -> Iterator[tuple[int, int]]:
     """Every file below a folder, through links too."""
-    seen: set[Identity] = set()
+    seen: set[tuple[int, int]] = set()
     waiting = [Path(folder)]
     while waiting:
         with suppress(OSError):

@@ -15,7 +15,7 @@ from episodes.hints import Hints
 from episodes.images import check_resize
 from episodes.opening import read_catalog, report_skipped, whole_of
 from episodes.outputs import Outputs
-from episodes.sources.packed import is_packed, write_packed
+from episodes.sources.packed import write_packed
 from episodes.sources.roots import PACKED_SUFFIXES
 
 
@@ -62,7 +62,7 @@ def pack(
     if path.suffix.lower() not in PACKED_SUFFIXES or path.is_dir():
         raise DataError(f"{path}: the output must be a file whose name ends in .h5 or .hdf5")
     try:
-        outputs = Outputs([path], overwrite, inputs=[source], ours=is_packed)
+        outputs = Outputs([path], overwrite, inputs=[source], kind="packed")
         catalog = read_catalog(
             source, Hints(path_column, label_column, value_range, distinct_labels=distinct_labels)
         )

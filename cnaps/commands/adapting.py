@@ -16,13 +16,10 @@ from cnaps.features.disk_cache import DiskCache, cache_folder
 from cnaps.labelling.check import Check, check, section
 from cnaps.labelling.descriptions import read_descriptions
 from cnaps.labelling.examples import AnyClassifier, members, read_examples
-from cnaps.labelling.gallery import is_gallery
 from cnaps.labelling.piles import is_worth_a_pile, with_pile
 from cnaps.labelling.progress import counting_passes
 from cnaps.labelling.queries import Queries, find_queries
-from cnaps.labelling.table import is_table
 from cnaps.model import CNAPs
-from cnaps.storage import container
 from cnaps.storage.models import MODEL_FILE, shipped_path
 from episodes.errors import DataError, counted, some_of
 from episodes.finding import expand_wildcards
@@ -177,22 +174,8 @@ def model_files(task: Source) -> list[Path]:
 
 
 def checked_outputs(files: Iterable[Path | None], overwrite: bool, task: Source, *inputs: object) -> Outputs:
-    return Outputs(
-        files,
-        overwrite,
-        inputs=[*inputs, *paths(task.support + task.pile), *model_files(task)],
-        ours=_is_ours,
-    )
-
-
-def _is_ours(path: Path) -> bool:
-    """An earlier output may be replaced although it lies in a folder of queries."""
-    if path.suffix.lower() == ".safetensors":
-        return container.kind_of(path) == "classifier"
-    if path.suffix.lower() == ".onnx":
-        with path.open("rb") as file:
-            return b"pytorch" in file.read(16)  # the producer's name
-    return is_gallery(path) or is_table(path)
+    inputs = (*inputs, *paths(task.support + task.pile), *model_files(task))
+    return Outputs(files, overwrite, inputs=inputs, kind="labels")
 
 
 def say(text: str) -> None:

@@ -44,7 +44,7 @@ def run(options: Demo, machine: Machine) -> None:
 
 def _write_characters(folder: Path, overwrite: bool) -> None:
     images = _drawn_characters()
-    with Outputs(images, overwrite, ours=_is_character, folder=folder).together():
+    with Outputs(images, overwrite, kind="character", folder=folder).together():
         for name, image in images.items():
             with atomic_path(folder / name) as partial:
                 image.save(partial)
@@ -88,11 +88,6 @@ def _drawn_characters() -> dict[str, Image.Image]:
                     character, fonts[rng.integers(len(fonts))], rng
                 )
     return images
-
-
-def _is_character(path: Path) -> bool:
-    with Image.open(path, formats=["PNG"]) as image:
-        return image.size == (_SIDE, _SIDE)
 
 
 def _drawn(character: str, font: Path, rng: np.random.Generator) -> Image.Image:

@@ -15,9 +15,10 @@ from cnaps.model import CNAPs
 from cnaps.storage.container import damage_blamed_on
 from cnaps.storage.models import MODEL_FILE, model_file
 from cnaps.training.checkpoint import Checkpoint
-from cnaps.training.run import SPLITS_FILE, is_run_file
+from cnaps.training.run import SPLITS_FILE
 from episodes import Dataset
 from episodes.identity import marked_classes
+from episodes.outputs import is_ours
 
 
 def with_own_split(data: Data, models: dict[str, CNAPs], is_seed_given: bool) -> Data:
@@ -48,7 +49,7 @@ def _older_record(run: Path, data: Data) -> dict[str, Any]:
     record: dict[str, Any] = {"train": [], "valid": []}
     with suppress(OSError, ValueError):  # a model needs no checkpoint
         record["finished"] = Checkpoint.read(run / CHECKPOINT_FILE).progress.finished
-    if (file := run / SPLITS_FILE).is_file() and is_run_file(file):
+    if is_ours(file := run / SPLITS_FILE, "run"):
         datasets = _whole(data)
         with damage_blamed_on(file):
             stored = json.loads(file.read_bytes())

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from cnaps.compute import ranks
-from cnaps.evaluation.outputs import FILES, OPTIONAL_FILES, is_ours
+from cnaps.evaluation.outputs import FILES, OPTIONAL_FILES
 from cnaps.evaluation.results import TaskResult
 from cnaps.storage.journal import Journal, journal_header
 from episodes.identity import differences
-from episodes.outputs import Outputs, locked
+from episodes.outputs import Outputs, is_ours, locked
 
 JOURNAL_FILE = "progress.jsonl"
 
@@ -121,17 +121,17 @@ class ReportFolder:
             )
         earlier: dict[str, Any] = {}
         with suppress(OSError, ValueError):
-            if is_ours(self.out / "summary.json"):
+            if is_ours(self.out / "summary.json", "evaluation"):
                 earlier = json.loads((self.out / "summary.json").read_bytes())
         finished = earlier if earlier and self._resume and not unfinished else None
         # What only the earlier evaluation asked for goes with it.
         optional = (name for name in OPTIONAL_FILES if name in earlier.get("files", ()))
-        stale = [name for name in optional if (self.out / name).is_file() and is_ours(self.out / name)]
+        stale = [name for name in optional if is_ours(self.out / name, "evaluation")]
         self._outputs = Outputs(
             dict.fromkeys([*self.files, *stale]),
             self._overwrite or (self._resume and (unfinished or bool(finished))),
             inputs=self._inputs,
-            ours=is_ours,
+            kind="evaluation",
             folder=self.out,
         )
         return finished

@@ -14,7 +14,7 @@ import numpy as np
 
 from cnaps.evaluation import metrics
 from cnaps.evaluation.paper import markdown_text, results_table
-from cnaps.evaluation.pdf import CREATOR, render_pdf
+from cnaps.evaluation.pdf import render_pdf
 from cnaps.evaluation.report import render_report
 from cnaps.evaluation.results import Results, TaskResult, by_dataset, by_run, run_name
 from cnaps.evaluation.scores import task_figures
@@ -24,7 +24,6 @@ from cnaps.evaluation.task_list import ImageNames
 from cnaps.storage.spreadsheet import as_text, open_csv
 from episodes import Dataset
 from episodes.files import atomic_path
-from episodes.outputs import begins_with
 
 FORMAT_VERSION = 1
 FILES = ("tasks.csv", "summary.json", "report.html")
@@ -37,27 +36,11 @@ _HEADER = "model,dataset,task,way,shots,support,queries,accuracy,nll,brier,ece"
 _NOTE = (
     "From cnaps evaluate. Accuracy %, with its 95% interval. Bold: the best, and its ties in a paired t-test."
 )
-_BEGINNINGS = {
-    "tasks.csv": _HEADER,
-    "summary.json": f'{{\n  "format_version": {FORMAT_VERSION},\n  "settings"',
-    "table.tex": f"% {_NOTE} Needs booktabs.\n",
-    "table.md": f"<!-- {_NOTE} -->\n\n",
-    PROBABILITIES_FILE: f'{{"format_version": {FORMAT_VERSION}, "model"',
-    TASK_LIST_FILE: '{"format": "tasks"',
-}
 _LIBRARIES = "cnaps torch torchvision timm transformers numpy pillow scikit-learn learn2learn"
 
 
 def optional_files(paper: bool, probabilities: bool, task_list: bool = False) -> list[str]:
     return [*PAPER_FILES] * paper + [PROBABILITIES_FILE] * probabilities + [TASK_LIST_FILE] * task_list
-
-
-def is_ours(path: Path) -> bool:
-    """Whether a file with one of these names was written by an evaluation."""
-    if path.name in _BEGINNINGS:
-        return begins_with(path, _BEGINNINGS[path.name])
-    mark = f"/Creator ({CREATOR})" if path.suffix == ".pdf" else "<title>Few-shot evaluation: "
-    return mark.encode() in path.read_bytes()
 
 
 def write_outputs(
@@ -85,12 +68,12 @@ def write_outputs(
         "summary.json": lambda: [json.dumps(summary, indent=2, allow_nan=False), "\n"],
         "report.html": lambda: [render_report(results, summary, names)],
         "table.tex": lambda: [
-            _BEGINNINGS["table.tex"],
+            f"% {_NOTE} Needs booktabs.\n",
             *(f"% {printable(note)}\n" for note in notes),
             results_table(summary, "latex"),
         ],
         "table.md": lambda: [
-            _BEGINNINGS["table.md"],
+            f"<!-- {_NOTE} -->\n\n",
             results_table(summary, "markdown"),
             *(f"\n{markdown_text(note)}\n" for note in notes),
         ],

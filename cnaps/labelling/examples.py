@@ -18,7 +18,6 @@ from episodes.errors import DataError, counted, log, some_of
 from episodes.hints import Hints
 from episodes.images import LazyImage
 from episodes.naming import as_seen, check_distinct
-from episodes.outputs import begins_with
 
 AnyClassifier = Classifier | EnsembleClassifier
 
@@ -107,8 +106,10 @@ def members(classifier: AnyClassifier) -> list[Classifier]:
 
 def read_source(source: Path, hints: Hints, **options: bool) -> Labelled:
     """`read_labelled`, with what we know about the files and folders that we wrote."""
-    if source.is_file() and begins_with(source, "path,label\n"):  # the column flags are for the user's tables
-        hints = replace(hints, path_column=None, label_column=None, group_column=None)
+    if source.is_file():
+        with source.open(encoding="utf-8-sig", errors="replace") as file:
+            if file.readline(20) == "path,label\n":  # the column flags are for the user's tables
+                hints = replace(hints, path_column=None, label_column=None, group_column=None)
     labelled = read_labelled(source, hints, **options)
     if UNKNOWN in (names := set(labelled.labels)):
         every, real = (counted(len(names) - less, "class", "classes") for less in (0, 1))

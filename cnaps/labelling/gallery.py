@@ -4,7 +4,6 @@ import base64
 import heapq
 import io
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -33,7 +32,6 @@ _UNREADABLE = 20
 _MATRIX_CLASSES = 40
 _MISTAKES = 6
 _SHOWN_FIELDS = ("label", "confidence", "runner_up", "runner_up_confidence", "unknown", "nearest")
-_MARK = re.compile(rb'<meta name="generator" content="cnaps">|<title>Labels by class</title>')
 
 
 @dataclass
@@ -161,11 +159,6 @@ class Gallery:
         for position, name in suspects.items():
             cards[position]["looks_like"] = name
         return cards
-
-
-def is_gallery(path: Path) -> bool:
-    with path.open("rb") as file:
-        return _MARK.search(file.read(1000)) is not None
 
 
 def _picture(image: LazyImage, content: str | None, cache: FeatureCache) -> dict[str, Any]:

@@ -9,17 +9,8 @@ from typing import Any
 from cnaps.labelling.rows import Row
 from cnaps.storage.spreadsheet import as_text, open_csv
 from episodes.files import atomic_path
-from episodes.outputs import begins_with
 
 _DECIMALS = 6
-
-
-def is_table(path: Path) -> bool:
-    """Whether a file holds our predictions, or our suggestions that nobody has filled in yet."""
-    if begins_with(path, "path,label,confidence,runner_up,", '{"path": '):
-        return True
-    with path.open(encoding="utf-8-sig") as lines:
-        return next(lines, "") == "path,label\n" and all(line.endswith(",\n") for line in lines)
 
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:

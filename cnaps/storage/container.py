@@ -44,7 +44,7 @@ def write(path: Path, kind: str, header: Header, tensors: Mapping[str, Tensor]) 
         raise ValueError(f"{path} is a folder: give a file name, such as {path / kind}.safetensors")
     # Not even a plain `save` may replace the weights that the file refers to.
     backbone = header.get("backbone", {})
-    Outputs([path], True, inputs=[backbone["name"]] if backbone.get("sha256") else [], ours=_is_ours)
+    Outputs([path], True, inputs=[backbone["name"]] if backbone.get("sha256") else [], kind="tensors")
     plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     # The checksum is of the header as a reader will see it, with lists for tuples and text for keys.
     header = json.loads(json.dumps({"format": kind, "format_version": VERSIONS[kind], **header}))
@@ -80,21 +80,6 @@ def read(path: Path, kind: str) -> tuple[Header, Tensors]:
     return header, tensors
 
 
-def kind_of(path: Path) -> str | None:
-    """Which of our files this is, by its header alone, or `None` for any other file."""
-    try:
-        return _header(path)["format"]
-    except (OSError, *_UNREADABLE):
-        return None
-
-
-def began_as(path: Path, kind: str) -> bool:
-    """Whether this was written as our file of that kind, even if it has been cut short since."""
-    with path.open("rb") as file:
-        start = file.read(200)[8:]
-    return start.startswith(b'{"__metadata__":{"cnaps":') and f'\\"format\\": \\"{kind}\\"'.encode() in start
-
-
 def _header(path: Path) -> Any:
     """safetensors' own `safe_open` refuses a path that isn't UTF-8."""
     with path.open("rb") as file:
@@ -102,10 +87,6 @@ def _header(path: Path) -> Any:
         if size > min(_MAX_HEADER, path.stat().st_size):
             raise SafetensorError("its header is too large")
         return json.loads((json.loads(file.read(size)).get("__metadata__") or {}).get("cnaps", "null"))
-
-
-def _is_ours(path: Path) -> bool:
-    return any(began_as(path, kind) for kind in VERSIONS)
 
 
 def _checksum(header: Header, tensors: Tensors) -> int:

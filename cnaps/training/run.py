@@ -16,7 +16,7 @@ from cnaps.storage.models import MODEL_FILE
 from cnaps.training.checkpoint import Checkpoint
 from cnaps.training.log import EVENTS_FILE, LOG_FILE
 from episodes.files import PARTIAL, atomic_path
-from episodes.outputs import Outputs, begins_with, locked
+from episodes.outputs import Outputs, is_ours, locked
 
 logger = logging.getLogger("cnaps")
 
@@ -25,20 +25,9 @@ SPLITS_FILE = "splits.json"
 FILES = (CHECKPOINT_FILE, LOG_FILE, CONFIG_FILE, SPLITS_FILE, EVENTS_FILE, MODEL_FILE)
 
 
-def is_run_file(path: Path) -> bool:
-    """Whether a run wrote this. Anyone may have a config.yaml, so it counts only beside a run's tensors."""
-    kinds = {CHECKPOINT_FILE: "checkpoint", MODEL_FILE: "model"}
-    if path.name in kinds:
-        return container.began_as(path, kinds[path.name])
-    if not any((path.parent / name).is_file() and is_run_file(path.parent / name) for name in kinds):
-        return False
-    if path.name == CONFIG_FILE:
-        return all(
-            f"\n{name}:".encode() in path.read_bytes() for name in ("split_seed", "lite_images", "device")
-        )
-    if path.name == LOG_FILE:
-        return not path.stat().st_size or begins_with(path, '{"step": ')
-    return path.name == EVENTS_FILE or begins_with(path, '{\n "format_version": ')
+def _holds_run(folder: Path) -> bool:
+    """Anyone may have a config.yaml, so a run's other files count as ours only beside its tensors."""
+    return any(is_ours(folder / name, "tensors") for name in (CHECKPOINT_FILE, MODEL_FILE))
 
 
 @contextmanager
@@ -68,7 +57,7 @@ class RunFolder:
     def __init__(self, out: Path, resume: bool, overwrite: bool, inputs: Iterable[object] = ()) -> None:
         self.out, replacement = out, out / REPLACEMENT_FOLDER
         waiting = (replacement / CHECKPOINT_FILE).exists()
-        taken = waiting or any((out / name).is_file() and is_run_file(out / name) for name in FILES)
+        taken = waiting or _holds_run(out)
         self.resumes = resume and (waiting or (out / CHECKPOINT_FILE).exists())
         if taken and not (resume or overwrite):
             raise FileExistsError(
@@ -81,7 +70,7 @@ class RunFolder:
         in_place = self.resumes and self.place == out
         self._outputs((MODEL_FILE,) if in_place else FILES, () if self.resumes else inputs)
         if waiting and overwrite:
-            Outputs([replacement / MODEL_FILE], True, inputs=inputs, ours=is_run_file)
+            Outputs([replacement / MODEL_FILE], True, inputs=inputs, kind="run")
 
     def begin(self, checkpoint: Checkpoint, notes: Mapping[str, str]) -> None:
         """Write a new run's first files, together. `notes` are text files."""
@@ -90,7 +79,7 @@ class RunFolder:
             logger.warning(
                 "the old run stays in %s until the new one, in %s, is finished", self.out, self.place
             )
-        with Outputs(FILES, False, ours=is_run_file, folder=self.place).together():
+        with Outputs(FILES, False, folder=self.place).together():
             checkpoint.write(self.place / CHECKPOINT_FILE)
             self.write_notes({LOG_FILE: "", **notes})
 
@@ -140,4 +129,6 @@ class RunFolder:
             shutil.rmtree(self.place)
 
     def _outputs(self, names: Iterable[str], inputs: Iterable[object] = ()) -> Outputs:
-        return Outputs(names, True, inputs=inputs, ours=is_run_file, folder=self.out)
+        return Outputs(
+            names, True, inputs=inputs, kind="run" if _holds_run(self.out) else None, folder=self.out
+        )

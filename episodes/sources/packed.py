@@ -102,11 +102,6 @@ def _checksum(file: h5py.File) -> str:
     return digest.hexdigest()
 
 
-def is_packed(path: Path) -> bool:
-    with _open(path) as file:
-        return file.attrs.get("format") == FORMAT
-
-
 def read_packed(path: Path) -> Catalog:
     try:
         with _open(path) as file:

@@ -8,8 +8,9 @@ from unittest.mock import patch
 import pytest
 
 from episodes.files import atomic_path
-from episodes.outputs import Outputs, begins_with, locked
+from episodes.outputs import Outputs, locked
 
+OLD, NEW = '{"step": 1}', '{"step": 2}'  # as in a run's log
 NAMES = ["a.txt", "b.txt", "c.txt"]
 
 
@@ -18,17 +19,13 @@ def inside(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def is_ours(path):
-    return begins_with(path, "ours")
-
-
 def write(path, text):
     with atomic_path(path) as partial:
         partial.write_text(text)
 
 
 def write_set(text, names=NAMES):
-    with Outputs(NAMES, True, folder=Path("out"), ours=is_ours).together():
+    with Outputs(NAMES, True, folder=Path("out"), kind="run").together():
         for name in names:
             write(f"out/{name}", text)
 
@@ -53,29 +50,29 @@ def test_an_input_is_never_an_output_under_any_name(source):
     Path("links/deep/loop").symlink_to("..")
     Path("links/deep/weights").symlink_to("../../out/a.txt")
     with pytest.raises(ValueError, match="a.txt is also an input"):
-        Outputs(["out/a.txt"], True, inputs=[None, "timm/no-path", object(), source], ours=is_ours)
+        Outputs(["out/a.txt"], True, inputs=[None, "timm/no-path", object(), source], kind="run")
 
 
 def test_an_earlier_output_in_an_input_folder_is_no_input_unless_it_is_named():
-    write("out/a.txt", "ours")
-    Outputs(["out/a.txt"], True, inputs=["out"], ours=is_ours)
+    write("out/a.txt", OLD)
+    Outputs(["out/a.txt"], True, inputs=["out"], kind="run")
     with pytest.raises(ValueError, match="also an input"):
-        Outputs(["out/a.txt"], True, inputs=["out/a.txt"], ours=is_ours)
+        Outputs(["out/a.txt"], True, inputs=["out/a.txt"], kind="run")
 
 
 def test_a_set_replaces_only_its_own_files_and_takes_the_outdated_ones_along():
-    write_set("ours 1")
+    write_set(OLD)
     write("out/notes.txt", "the user's")
-    write_set("ours 2", NAMES[:1])
-    assert contents() == {"a.txt": "ours 2", "notes.txt": "the user's"}
+    write_set(NEW, NAMES[:1])
+    assert contents() == {"a.txt": NEW, "notes.txt": "the user's"}
     write("out/c.txt", "the user's")
     with pytest.raises(FileExistsError, match="c.txt .* not even --overwrite"):
-        write_set("ours 3")
+        write_set(NEW)
 
 
 def test_a_file_that_appears_during_the_work_is_kept():
     with pytest.raises(FileExistsError), Outputs(["out/a.txt"], False).together():
-        write("out/a.txt", "ours")
+        write("out/a.txt", OLD)
         Path("out/a.txt").write_text("the user's")
     assert contents() == {"a.txt": "the user's"}
 
@@ -88,23 +85,23 @@ def test_a_full_disk_names_the_file_and_leaves_the_whole_old_set(monkeypatch, ca
             raise OSError(errno.ENOSPC, "full")
         return real(*arguments)
 
-    write_set("ours 1", NAMES[1:])
+    write_set(OLD, NAMES[1:])
     before, names, real = contents(), iter(NAMES), getattr(Path, call)
     monkeypatch.setattr(Path, call, fills)
     with pytest.raises(OSError, match=f"No space left on device: 'out/{fails_at}'"):
-        write_set("ours 2")
+        write_set(NEW)
     assert contents() == before
 
 
-@pytest.mark.parametrize(("call", "survivor"), [("write_text", "ours 1"), ("replace", "ours 2")])
+@pytest.mark.parametrize(("call", "survivor"), [("write_text", OLD), ("replace", NEW)])
 def test_sigterm_ends_the_process_and_leaves_one_whole_set(call, survivor):
     def work():
         real = getattr(Path, call)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         setattr(Path, call, lambda *given: (real(*given), signal.raise_signal(signal.SIGTERM)))
-        write_set("ours 2")
+        write_set(NEW)
 
-    write_set("ours 1")
+    write_set(OLD)
     assert forked(work) == -signal.SIGTERM
     assert contents() == dict.fromkeys(NAMES, survivor)
 
@@ -133,10 +130,10 @@ def test_a_folder_has_one_user_and_a_kill_frees_it():
 @pytest.mark.parametrize("number", [errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOSYS])
 def test_a_drive_without_locks_works(number):
     with patch("fcntl.flock", side_effect=OSError(number, os.strerror(number))):
-        for text in ("ours 1", "ours 2"):
+        for text in (OLD, NEW):
             with locked(Path("out")):
                 write_set(text)
-    assert contents() == dict.fromkeys(NAMES, "ours 2")
+    assert contents() == dict.fromkeys(NAMES, NEW)
 
 
 @pytest.mark.parametrize("opened_early", [True, False])
@@ -147,14 +144,26 @@ def test_a_file_that_is_open_in_excel_is_named_and_kept(names, opened_early):
             raise PermissionError(errno.EACCES, "Access is denied", str(old))
         os.replace(old, new)  # noqa: PTH105
 
-    write_set("ours 1", names)
+    write_set(OLD, names)
     is_open, worked = opened_early, False
     with (
         patch.multiple(Path, rename=as_on_windows, replace=as_on_windows),
         pytest.raises(PermissionError, match="out/a.txt .* open in Excel .* close it"),
-        Outputs(names, True, folder=Path("out"), ours=is_ours).together(),
+        Outputs(names, True, folder=Path("out"), kind="run").together(),
     ):
         is_open = worked = True
         for name in names:
-            write(f"out/{name}", "ours 2")
-    assert worked != opened_early and contents() == dict.fromkeys(names, "ours 1")
+            write(f"out/{name}", NEW)
+    assert worked != opened_early and contents() == dict.fromkeys(names, OLD)
+
+
+def test_the_target_changes_only_on_success(tmp_path):
+    target = tmp_path / "new" / "a.txt"
+    with atomic_path(target) as partial:
+        partial.write_text("first")
+        assert not target.exists()
+    with pytest.raises(KeyboardInterrupt), atomic_path(target) as partial:
+        partial.write_text("second")
+        raise KeyboardInterrupt
+    assert target.read_text() == "first"
+    assert list(target.parent.iterdir()) == [target]
