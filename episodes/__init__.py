@@ -1,7 +1,7 @@
 """Few-shot episodes from folders, Meta-Dataset's records, manifests, packed files and torch datasets."""
 
 from episodes.benchmarks.fixed_test import FixedTest
-from episodes.benchmarks.tasks import benchmark
+from episodes.benchmarks.opening import benchmark
 from episodes.dataset import Dataset
 from episodes.errors import DataError, MissingSplit
 from episodes.floats import Normalised

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,16 +12,12 @@ import torch
 
 from cnaps.backbones import hub
 from cnaps.backbones.base import Backbone, is_frozen_norm
-from cnaps.backbones.clip import read_clip
 from cnaps.backbones.digests import checksum
-from cnaps.backbones.dinov2 import read_dinov2, read_dinov2_with_registers
-from cnaps.backbones.dinov3 import read_dinov3
+from cnaps.backbones.families import FAMILIES
 from cnaps.backbones.fast.speedups import speed_up
 from cnaps.backbones.folder import Folder, local_folder
 from cnaps.backbones.resnet import original_resnet
-from cnaps.backbones.siglip import read_siglip
 from cnaps.backbones.timm_models import FilmTimmVit, read_timm
-from cnaps.backbones.vit import read_vit
 from cnaps.compute.sharing import view_of
 from cnaps.config.parts import build_part, known_parts, part_arguments, part_name
 from cnaps.storage import original
@@ -30,15 +26,6 @@ from cnaps.storage.container import Header, Tensors
 BackboneSource = str | os.PathLike[str] | Backbone
 
 _ORIGINAL = "original"
-_READERS: dict[str, Callable[[Folder], Backbone]] = {
-    "dinov2": read_dinov2,
-    "dinov2_with_registers": read_dinov2_with_registers,
-    "dinov3_vit": read_dinov3,
-    "siglip": read_siglip,
-    "siglip2": read_siglip,
-    "clip": read_clip,
-    "vit": read_vit,
-}
 # Files of version 1 name a digest, but no revision.
 _KNOWN_REVISIONS = {
     "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1": (  # facebook/dinov2-small
@@ -167,13 +154,10 @@ def _open(
         return original_backbone(original.read_state(path), path)
     if path.is_dir():
         return _read(str(path.resolve()), local_folder(path))
-    tried = set()
     for folder in hub.copies(name, revision, needs_processor=not saved):
-        if folder.path not in tried:
-            tried.add(folder.path)
-            backbone = _read(name, folder)
-            if sha256 in (None, backbone.origin.sha256):
-                break
+        backbone = _read(name, folder)
+        if sha256 in (None, backbone.origin.sha256):
+            break
     if sha256 and revision:  # a mirror's commit hash would mean nothing on the hub
         backbone.origin = replace(backbone.origin, revision=revision)
     return backbone
@@ -197,11 +181,11 @@ def _build(name: str, arguments: Mapping[str, Any] | None = None, seed: int = 0)
 
 def _read(name: str, folder: Folder) -> Backbone:
     family = folder.model_type.removesuffix("_vision_model")
-    reader = _READERS.get(family, read_timm if "architecture" in folder.config else None)
+    reader = FAMILIES.get(family, read_timm if "architecture" in folder.config else None)
     if reader is None:
         raise ValueError(
             f"the backbone in {folder.path} is no timm model, and its model_type {family!r} is none of "
-            f"{', '.join(_READERS)}"
+            f"{', '.join(FAMILIES)}"
         )
     # The weights are hashed on another core while the library is imported.
     with ThreadPoolExecutor(1) as background:

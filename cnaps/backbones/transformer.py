@@ -120,11 +120,6 @@ class StagedTransformer(Backbone):
         return tokens
 
 
-def block_list_name(net: nn.Module) -> str:
-    """Where a model of the transformers library keeps its blocks, which differs between its releases."""
-    return next(name for name, part in net.named_modules() if isinstance(part, nn.ModuleList))
-
-
 def _normalised(tokens: Tensor) -> Tensor:
     """A few tokens have huge values, which would dominate an average."""
     return F.layer_norm(tokens, tokens.shape[-1:])

@@ -11,7 +11,7 @@ from cnaps.commands.options.shared import Data
 from cnaps.compute import ranks
 from cnaps.evaluation.task_list import load_tasks
 from episodes import DataError, Dataset, Episodes, FixedTest, MissingSplit
-from episodes.benchmarks import fixed_test, tasks
+from episodes.benchmarks import fixed_test, opening
 from episodes.errors import log
 from episodes.naming import split_named
 
@@ -34,10 +34,12 @@ def tested_tasks(options: Evaluate, data: Data, seed: int) -> Chosen:
         return Chosen([load_tasks(options.replay, datasets)], {"replay": options.replay})
     shape: tuple = span(options.way), span(options.shot), options.query
     way, shot, query = shape
-    count = options.tasks or (tasks.TASKS if data.benchmark else _TASKS)
+    count = options.tasks or (opening.TASKS if data.benchmark else _TASKS)
     limits = {name: value for name in _LIMITS if (value := getattr(options, name)) is not None}
     if data.benchmark:
-        benchmarks = [tasks.Benchmark([e], way, shot, query, seed, length=count, **limits) for e in datasets]
+        benchmarks = [
+            opening.Benchmark([e], way, shot, query, seed, length=count, **limits) for e in datasets
+        ]
         episodes: list[Episodes] = list(benchmarks)
         shape = benchmarks[0].shape
     else:

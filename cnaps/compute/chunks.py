@@ -1,6 +1,6 @@
 """Running a per-image function over many images in bounded memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -49,29 +49,25 @@ class Chunks:
             return checkpoint(function, *arguments, use_reentrant=False)
         return function(*arguments)
 
-    def map(self, function: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
-        """`function(batch)` [N, ...], for a function that treats each image alone."""
-        if self.lite is not None and self.lite < len(batch) and torch.is_grad_enabled():
-            return self._map_lite(function, batch, self.lite)
-
-        def run(part: slice) -> Tensor:
-            return function(batch[part])
-
+    def map(self, function: Callable[[Tensor], Tensor], batch: Batch, rows: Tensor | None = None) -> Tensor:
+        """`function(batch)` [N, ...], for a function that treats each image alone. `rows` picks some."""
+        count = len(batch if rows is None else rows)
+        parts: Iterable[slice | Tensor] = self.slices(count) if rows is None else rows.split(self.size)
         if torch.is_grad_enabled():
-            return torch.cat([self.call(run, part) for part in self.slices(len(batch))])
+            if rows is None and self.lite is not None and self.lite < count:
+                return self._map_lite(function, batch, self.lite)
+            return torch.cat([self.call(lambda at: function(batch[at]), part) for part in parts])
         # One output buffer: small results kept between large temporaries would fragment the heap.
         output = None
-        for part in self.slices(len(batch)):
-            values = run(part)
-            if len(values) == len(batch):
+        for place, part in zip(self.slices(count), parts, strict=True):
+            values = function(batch[part])
+            if len(values) == count:
                 return values
             if output is None:
-                channels_last = torch.channels_last if values.ndim == 4 else torch.contiguous_format
-                shape = (len(batch), *values.shape[1:])
-                output = torch.empty(
-                    shape, dtype=values.dtype, device=values.device, memory_format=channels_last
-                )
-            output[part] = values
+                layout = torch.channels_last if values.ndim == 4 else torch.contiguous_format
+                shape = (count, *values.shape[1:])
+                output = torch.empty(shape, dtype=values.dtype, device=values.device, memory_format=layout)
+            output[place] = values
         assert output is not None
         return output
 
@@ -79,20 +75,8 @@ class Chunks:
         # Each call draws afresh: nested estimates are unbiased only if they are independent.
         order = torch.randperm(len(batch))
         plain = replace(self, lite=None, recompute=kept > self.size)
-        chosen = plain.map(function, _Subset(batch, order[:kept]))
+        chosen = plain.map(function, batch, order[:kept])
         with torch.no_grad():
-            others = plain.map(function, _Subset(batch, order[kept:]))
+            others = plain.map(function, batch, order[kept:])
         chosen = chosen.detach() + (chosen - chosen.detach()) * (len(batch) / kept)
         return torch.cat([chosen, others])[order.argsort().to(chosen.device)]
-
-
-@dataclass(frozen=True)
-class _Subset:
-    batch: Batch
-    indices: Tensor
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __getitem__(self, index: slice) -> Tensor:
-        return self.batch[self.indices[index]]

@@ -7,8 +7,7 @@ from typing import Any
 from cnaps.backbones.base import Backbone
 from cnaps.evaluation.methods import Entrant
 from episodes import Dataset, Episodes
-from episodes.benchmarks.opening import how_it_differs, share_in_imagenet
-from episodes.benchmarks.tasks import Benchmark
+from episodes.benchmarks.opening import Benchmark, how_it_differs, share_in_imagenet
 
 
 def published_rows(groups: Sequence[Episodes], datasets: Mapping[str, Dataset]) -> dict[str, dict[str, Any]]:

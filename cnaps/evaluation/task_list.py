@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from episodes import Dataset, Episodes, Plan
-from episodes.benchmarks.listed import ListedEpisodes
 from episodes.errors import log
 from episodes.files import atomic_path
 from episodes.identity import image_sign
-from episodes.sampling.copies import linked
+from episodes.sampling.groups import linked
+from episodes.sampling.sequence import ListedEpisodes
 from episodes.tasks import check_finite
 
 FORMAT_VERSION = 2

@@ -6,13 +6,13 @@ from itertools import product
 
 import numpy as np
 
-from episodes.benchmarks.listed import ListedEpisodes
 from episodes.catalog import Catalog, ChainStore, ClassEntry
 from episodes.dataset import Dataset
 from episodes.errors import DataError, counted, log, some_of
 from episodes.naming import SPLITS
-from episodes.sampling.copies import linked
 from episodes.sampling.episode import Plan
+from episodes.sampling.groups import linked
+from episodes.sampling.sequence import ListedEpisodes
 
 SEEDS = 3
 

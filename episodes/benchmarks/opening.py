@@ -1,21 +1,24 @@
-"""Finding a benchmark's datasets in a root, and checking them against the published ones."""
+"""A benchmark's datasets, found or downloaded and checked against the published ones, and its tasks."""
 
 import os
 import re
-from collections.abc import Iterator
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import Any
 
-from episodes.benchmarks import downloads
-from episodes.benchmarks.layouts import Found
-from episodes.benchmarks.official import difference, facts, synsets_above
-from episodes.benchmarks.sources import BENCHMARKS, CLASSIC, META_DATASET, Source
+from episodes.benchmarks.layouts import Found, difference, facts, synsets_above
+from episodes.benchmarks.sources import BENCHMARKS, CLASSIC, META_DATASET, Download, Figure, Source, published
 from episodes.catalog import Catalog, ClassEntry, Hierarchy
 from episodes.dataset import Dataset
 from episodes.errors import DataError, MissingSplit, log
+from episodes.files import PARTIAL
 from episodes.finding import listing
 from episodes.naming import SPLITS, split_named
+from episodes.sampling.sequence import Episodes
 
 _DEPTH = 3  # as in cifarfs/cifar100/, or a download's dtd/dtd/
 
@@ -87,7 +90,7 @@ def _open(source: Source, root: Path, split: str, download: bool | str) -> Datas
         files = [file for file in source.downloads if file.split in (None, split)]
         folder = root / (f"{source.folders[0]}-{split}" if files[0].split else source.folders[0])
         mirror = download if isinstance(download, str) else None
-        downloads.download(files, folder, mirror, lambda place: _find(source, place, split) is not None)
+        fetch(files, folder, mirror, lambda place: _find(source, place, split) is not None)
         found = _find(source, root, split)
     if found is None:
         return None
@@ -132,3 +135,119 @@ def _places(folder: Path, beginnings: tuple[str, ...], depth: int) -> Iterator[P
 
 def _plain(name: str) -> str:
     return re.sub("[^a-z0-9]", "", name.lower())
+
+
+TASKS = 600  # from each dataset, as in most papers
+
+_WAY, _SHOT, _QUERY = 5, 1, 15
+
+Size = int | Sequence[int] | None
+
+
+class Benchmark(Episodes):
+    """Episodes from what `open_benchmark` gave. Sizes that aren't given follow the benchmark's protocol.
+
+    Attributes:
+        shape: The way, shot and query, after that.
+        published: For each dataset, the figures of papers on tasks of this shape, by method.
+    """
+
+    def __init__(
+        self, datasets: list[Dataset], way: Size, shot: Size, query: int | None, seed: int, **options: Any
+    ) -> None:
+        is_usual = not {"augment", "max_way", "max_support"} & options.keys()
+        if source_of(datasets[0]) in CLASSIC:
+            way, shot = _WAY if way is None else way, _SHOT if shot is None else shot
+            smallest = min(len(entry.keys) for entry in datasets[0].catalog.entries)
+            if query is None and isinstance(shot, int):
+                query = max(1, min(_QUERY, smallest - shot))
+        else:
+            is_usual &= query is None
+        super().__init__(datasets, way, shot, query, seed, **options)
+        self.shape = (way, shot, query)
+        self.published: list[dict[str, Figure]] = [
+            published(source, way, shot)
+            if (source := source_of(each)) and is_usual and each.split == "test"
+            else {}
+            for each in datasets
+        ]
+
+
+def benchmark(
+    name: str,
+    root: str | os.PathLike[str],
+    split: str = "test",
+    *,
+    way: Size = None,
+    shot: Size = None,
+    query: int | None = None,
+    seed: int = 0,
+    download: bool | str = False,
+    **options: Any,
+) -> Episodes:
+    """The episodes of a published benchmark, on its official split.
+
+    A copy whose classes or number of images differ from the published ones opens with a warning, which an
+    evaluation repeats under its table.
+
+    Args:
+        name: "omniglot", "mini-imagenet", "tiered-imagenet", "cifar-fs", "fc100", "cub", "meta-dataset" for
+            those of its ten sources that are present, or one of them, as in "meta-dataset/omniglot".
+        root: The folder that holds the unpacked downloads, or that is to get them.
+        split: "train", "valid" or "test".
+        way: As in `Episodes`, like `shot`, `query` and `seed`. By default tasks are 5-way and 1-shot with 15
+            queries a class, and Meta-Dataset's vary as in its paper.
+        download: Fetch what is missing. Give a web address to fetch the same files from a mirror.
+        **options: The keyword arguments of `Episodes`. By default `length` is 600 for each dataset, and the
+            train split has no end.
+
+    Returns:
+        The episodes. Their `datasets` are the split's images.
+
+    Raises:
+        DataError: If the name is unknown, the data is absent or damaged, or a download fails.
+
+    Examples:
+        >>> import shutil
+        >>> from episodes import benchmark
+        >>> for name in ("baby", "bed", "fox", "man", "rose"):  # a stand-in for five of the 20 test classes
+        ...     _ = shutil.copytree("birds/test/test_0", f"data/cifar100/{name}")
+        >>> tasks = benchmark("cifar-fs", "data", way=5, shot=1)
+        >>> len(tasks), tasks.datasets[0].classes
+        (600, ['baby', 'bed', 'fox', 'man', 'rose'])
+    """
+    datasets = open_benchmark(name, root, split, download)
+    options.setdefault("length", None if datasets[0].split == "train" else TASKS * len(datasets))
+    return Benchmark(datasets, way, shot, query, seed, **options)
+
+
+def fetch(
+    files: Sequence[Download], folder: Path, mirror: str | None, is_whole: Callable[[Path], bool]
+) -> None:
+    """Fetch and unpack the files in a hidden folder, and give it the name `folder` once it can be read.
+
+    A mirror serves files of the same names. It may have packed them anew, so checksums don't apply to it.
+    """
+    from torchvision.datasets.utils import download_url  # slow to import
+
+    if folder.exists() and any(folder.iterdir()):
+        raise DataError(f"{folder} holds something other than this benchmark: move it, to download there")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder.parent) as hidden:
+        unpacked = Path(hidden, folder.name)
+        for file in files:
+            name = file.url.rpartition("/")[2]
+            url = f"{mirror.rstrip('/')}/{name}" if mirror else file.url
+            log.warning(f"downloading {url}")
+            try:
+                download_url(url, unpacked, name, None if mirror else file.md5)
+                if name.endswith((".zip", ".tgz", ".tar.gz")):
+                    # Zip files hold no links, and Python skips their members that point outside.
+                    options = {} if name.endswith(".zip") else {"filter": "data"}
+                    shutil.unpack_archive(unpacked / name, unpacked, **options)  # type: ignore[arg-type]
+                    (unpacked / name).unlink()
+            except Exception as error:  # HTTP and each kind of archive have exception types of their own
+                raise DataError(f"the download of {url} failed, and nothing was kept: {error}") from None
+        if not is_whole(unpacked):
+            raise DataError(f"the download for {folder} doesn't hold the benchmark, and nothing was kept")
+        unpacked.replace(folder)

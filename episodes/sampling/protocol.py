@@ -7,8 +7,7 @@ import numpy as np
 
 from episodes.dataset import Dataset
 from episodes.errors import DataError, counted, log, some_of
-from episodes.sampling.copies import find_copies, joined
-from episodes.sampling.groups import draw_apart, support_room
+from episodes.sampling.groups import draw_apart, find_copies, joined, support_room
 
 # Meta-Dataset's constants (Triantafillou et al. 2020).
 MIN_WAY = 5

@@ -16,7 +16,7 @@ from PIL import Image
 from scipy.io import savemat
 
 from episodes import DataError, FixedTest, MissingSplit, benchmark, open_dataset
-from episodes.benchmarks.downloads import Download, download
+from episodes.benchmarks.opening import Download, fetch
 from episodes.benchmarks.sources import BENCHMARKS
 
 RNG = np.random.default_rng(0)
@@ -299,7 +299,7 @@ def test_a_download_appears_whole_or_not_at_all(mirror, tmp_path):
 
     archive.write_bytes(whole)
     with pytest.raises(DataError, match="corrupted"):
-        download([Download(f"{address}/{archive.name}", md5="0" * 32)], root / "cifar100", None, bool)
+        fetch([Download(f"{address}/{archive.name}", md5="0" * 32)], root / "cifar100", None, bool)
     assert len(benchmark("cifar-fs", root, download=address).datasets[0]) == 40
     archive.unlink()
     assert len(benchmark("fc100", root, "train", download=address).datasets[0]) == 120

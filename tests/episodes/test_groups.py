@@ -6,8 +6,7 @@ from PIL import Image
 
 from episodes import DataError, Episodes, open_dataset, pack
 from episodes.batches import labelled_batch
-from episodes.sampling.copies import linked
-from episodes.sampling.groups import draw_apart, support_room
+from episodes.sampling.groups import draw_apart, linked, support_room
 
 
 def grouped(folder, groups_by_class):
