@@ -16,11 +16,11 @@ from cnaps.commands.options.train import Train
 from cnaps.compute import ranks
 from cnaps.config.parts import part_arguments
 from cnaps.config.recipe import Recipe
-from cnaps.config.settings import CONFIG_FILE, SHIPPED, Architecture
+from cnaps.config.settings import CHECKPOINT_FILE, CONFIG_FILE, SHIPPED, Architecture
 from cnaps.model import CNAPs
 from cnaps.storage.models import model_file, shipped_path
+from cnaps.training import train
 from cnaps.training.checkpoint import Checkpoint
-from cnaps.training.loop import Trainer
 from cnaps.training.run import SPLITS_FILE, RunFolder, claimed
 from cnaps.training.transfer import fitted_way, split_domains, validation_tasks
 from episodes import Dataset, Episodes, MissingSplit
@@ -29,7 +29,8 @@ logger = logging.getLogger("cnaps")
 
 Splits = dict[str, dict[str, list[str]]]
 
-_TASK_SETTINGS = "way", "shot", "query", "variable", "max_way", "max_support", "weights", "augment"
+_TASK_FLAGS = ["way", "shot", "query", "variable", "max_way", "max_support", "weights", "augment"]
+_TASK_FLAGS += ["valid_tasks", "split_seed", "benchmark"]
 
 
 def run(
@@ -38,40 +39,33 @@ def run(
     out, device = Path(options.out).expanduser(), ranks.pick_device(machine.device)
     start = None if options.model is None else model_file(options.model)
     inputs = [*data.sources, parts.backbone, start]
-    with ranks.joined(device), claimed(out, options.resume, options.overwrite, inputs) as folder:
-        is_transfer = options.recipe == "transfer"
-        training, validation, splits = (_domains if is_transfer else _splits)(data, options)
-        if is_transfer and "way" not in invocation.current.given:
-            options = replace(options, way=fitted_way(options.way, training))
-        part_flags = as_flags(parts) if start is None else _asked_for(parts)
-        model = _new_model(parts, recipe) if start is None else _loaded_model(start, part_flags, folder)
-        folder.restore_preprocessing(model)
+    with ranks.joined(device):
+        # Whatever `train` would refuse of the folder is refused before the data is opened.
+        with claimed(out, options.resume, options.overwrite, inputs) as folder:
+            training, validation, splits = (_domains if options.recipe == "transfer" else _splits)(
+                data, options
+            )
+            part_flags = as_flags(parts) if start is None else _asked_for(parts)
+            model = _new_model(parts, recipe) if start is None else _loaded_model(start, part_flags, folder)
+            folder.restore_preprocessing(model)
         set_up(model, machine, device, sampling, options.image_size)
-        shape: dict[str, Any] = {"max_way": options.max_way, "max_support": options.max_support}
-        if not options.variable:
-            shape |= {"way": span(options.way), "shot": span(options.shot), "query": options.query}
-        shape["resize"] = model.preprocessing.resize
-        episodes = Episodes(
-            training,
-            seed=recipe.seed,
-            weights=options.weights,
-            augment=options.augment,
-            image_size=None if recipe.image_sizes else model.image_size,
-            **shape,
-        )
-        if is_transfer and options.valid_tasks:
-            valid: Episodes | None = validation_tasks(validation, options.valid_tasks, model)
-        else:
-            valid = _validation_tasks(validation, options, shape, model.image_size)
-        trainer = Trainer(model, episodes, folder, recipe, valid, _fixed_settings(options, data))
+        if options.recipe == "transfer" and "way" not in invocation.current.given:
+            options = replace(options, way=fitted_way(options.way, training))
+        episodes, valid = _tasks(training, validation, options, recipe, model)
+
         flags = as_flags(options) | as_flags(data) | part_flags | as_flags(recipe)
         notes = {CONFIG_FILE: _config_text(flags | as_flags(sampling) | as_flags(machine))}
         if splits:
             record = {"format_version": 1, "split_seed": data.split_seed, "datasets": splits}
             notes[SPLITS_FILE] = json.dumps(record, indent=1) + "\n"
-        trainer.run(options.workers, notes)
+        # With these, a refused resume names the flag that changed.
+        settings = (
+            {name: flags[name] for name in _TASK_FLAGS} | data.hints() | {"image_size": model.image_size}
+        )
+        how = {name: flags[name] for name in ("resume", "overwrite", "workers")}
+        train(model, episodes, out, recipe, valid=valid, settings=settings, notes=notes, **how)
         if ranks.rank() == 0:
-            best = trainer.progress.best_accuracy
+            best = Checkpoint.read(out / CHECKPOINT_FILE).progress.best_accuracy
             print(f"The model is in {out}" + ("" if best is None else f" (validation accuracy {best:.1%})"))
 
 
@@ -113,7 +107,7 @@ def _loaded_model(file: Path, asked: dict[str, Any], folder: RunFolder) -> CNAPs
 def _with_parts_of(checkpoint: Checkpoint, shipped: CNAPs) -> CNAPs:
     """A shipped model may have had other parts when the run began. The checkpoint holds all their weights."""
     names = {field.name for field in fields(Architecture)} - {"backbone"}
-    parts = {name: value for name, value in checkpoint.settings.items() if name in names}
+    parts = {name: value for name, value in checkpoint.identity["settings"].items() if name in names}
     if all(
         parts[name] == getattr(shipped.architecture, name) for name in ("head", "set_encoder", "generator")
     ):
@@ -154,35 +148,35 @@ def _domains(data: Data, options: Train) -> tuple[list[Dataset], list[Dataset], 
             splits.setdefault(dataset.name, {})[split] = dataset.classes
             if ranks.rank() == 0:
                 print(f"{split}: {dataset.describe()}", flush=True)
-    return found[0], found[1] if options.valid_tasks else [], splits
+    return *found, splits
 
 
-def _validation_tasks(
-    datasets: list[Dataset], options: Train, shape: dict[str, Any], size: int
-) -> Episodes | None:
-    """Tasks of the training's shape, with fewer ways where a dataset has few validation classes."""
-    for dataset in datasets:
+def _tasks(
+    training: list[Dataset], validation: list[Dataset], options: Train, recipe: Recipe, model: CNAPs
+) -> tuple[Episodes, Episodes | None]:
+    """Validation tasks have the training's shape, with fewer ways where a dataset has few classes."""
+    shape: dict[str, Any] = {"max_way": options.max_way, "max_support": options.max_support}
+    if not options.variable:
+        shape |= {"way": span(options.way), "shot": span(options.shot), "query": options.query}
+    shape["resize"], size = model.preprocessing.resize, None if recipe.image_sizes else model.image_size
+    episodes = Episodes(
+        training, seed=recipe.seed, weights=options.weights, augment=options.augment, image_size=size, **shape
+    )
+    if not options.valid_tasks:
+        return episodes, None
+    if options.recipe == "transfer":
+        return episodes, validation_tasks(validation, options.valid_tasks, model)
+    for dataset in validation:
         if len(dataset.classes) < 2:
             logger.warning("%s has one validation class, and a task needs two", dataset.name)
-    datasets = [dataset for dataset in datasets if len(dataset.classes) > 1]
-    if not datasets:
-        if options.valid_tasks:
-            logger.warning("there are no validation tasks: the last weights are kept, uncalibrated")
-        return None
-    fewest = min(len(dataset.classes) for dataset in datasets)
+    if not (usable := [dataset for dataset in validation if len(dataset.classes) > 1]):
+        logger.warning("there are no validation tasks: the last weights are kept, uncalibrated")
+        return episodes, None
+    fewest = min(len(dataset.classes) for dataset in usable)
     ends = [5, options.max_way] if options.variable else options.way
     if fewest < ends[0]:
-        shape = shape | {"way": (fewest, ends[-1])}
-    return Episodes(datasets, image_size=size, length=options.valid_tasks, **shape)
-
-
-def _fixed_settings(options: Train, data: Data) -> dict[str, Any]:
-    """The flags that decide the tasks, so that a refused resume can name the one that changed."""
-    return {name: getattr(options, name) for name in (*_TASK_SETTINGS, "valid_tasks")} | {
-        "split_seed": data.split_seed,
-        "benchmark": data.benchmark,
-        **data.hints(),
-    }
+        shape["way"] = fewest, ends[-1]
+    return episodes, Episodes(usable, image_size=model.image_size, length=options.valid_tasks, **shape)
 
 
 def _config_text(values: dict[str, Any]) -> str:

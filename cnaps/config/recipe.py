@@ -103,8 +103,6 @@ class Recipe:
         check_choices(self)
         rates = ("learning_rate", "gate_learning_rate", "scalar_learning_rate", "backbone_learning_rate")
         check_at_least(0, self, "steps", "clip", "penalty", "resplits", "seed", *rates)
-        check_at_least(1, self, "tasks_per_step", "samples", "lite_images")
-        check_at_least(1, self, "validate_every", "checkpoint_every")
         if beyond := [name for name in rates if getattr(self, name) > _MAX_RATE]:
             raise ValueError(f"{beyond[0]} must be at most {_MAX_RATE}, not {getattr(self, beyond[0])}")
         check_limits(vars(self))

@@ -47,6 +47,35 @@ def _checkpoint(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         amounts.pop()
 
 
+def _checkpoint_identity(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Version 5 has one record of identity. Settings that are younger than the run get their defaults."""
+    settings = {"prior_share": 0.0, "unfreeze": 0, "optimiser": "adam", "patience": 0, "fallback": True}
+    settings |= {"optimiser's arguments": {"weight_decay": 0.0}, "loss's arguments": {"label_smoothing": 0.0}}
+    settings |= {"callbacks": [], "amounts": [1.0], "arguments": {}} | header.pop("settings")
+    settings.setdefault(
+        "schedule's arguments", {"warm_up": 0.1} if settings["schedule"] == "one-cycle" else {}
+    )
+    sizes = {"training": {"the data": settings.pop("data")}} if "data" in settings else {}
+    header["identity"] = {"settings": settings} | header.pop("made_from", sizes)
+    header |= {"trained_on": header.get("trained_on", {}), "unreadable": header.get("unreadable", False)}
+    # Version 1 took a learning rate from the parameter's name, and knew only Adam.
+    by_name = header["progress"].pop("rates_by_name", "states" not in header)
+    groups = {"gate": "gate", "offset": "gate", "scalars": "scalar", "b": "scalar"} if by_name else {}
+    header["rates"] = {
+        name.removeprefix("weights."): settings[f"{groups[last]}_learning_rate"]
+        for name in tensors
+        if name.startswith("weights.") and (last := name.rpartition(".")[2]) in groups
+    }
+    if "states" not in header:
+        adam: dict[str, list] = {}
+        for name in [name.removeprefix("adam.") for name in tensors if name.startswith("adam.")]:
+            tensors[f"states.optimiser.{name}"] = tensors.pop(f"adam.{name}")
+            parameter, _, key = name.rpartition(".")
+            adam.setdefault(parameter, []).append([key, {"tensor": name}])
+        state = {"dict": [[parameter, {"dict": entries}] for parameter, entries in adam.items()]}
+        header["states"] = {"optimiser": {"dict": [["state", state]]}}
+
+
 def _classifier(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """Before version 3, every example was a group of its own, and version 1 has no held-out novelty."""
     shots = tensors["held_out.columns"].bincount(minlength=len(header["classes"]["names"])).clamp(min=1)
@@ -61,4 +90,5 @@ _STEPS = {
     ("model", 4): _model_amounts,
     ("classifier", 3): _classifier,
     ("checkpoint", 3): _checkpoint,
+    ("checkpoint", 5): _checkpoint_identity,
 }

@@ -2,11 +2,10 @@
 
 from cnaps.config.recipe import Recipe
 from cnaps.training.callbacks import Callback, Run
-from cnaps.training.loop import train
 from cnaps.training.loss import Loss, Outcome
-from cnaps.training.optimisers import Optimiser
-from cnaps.training.schedules import Schedule
+from cnaps.training.optimisers import Optimiser, Schedule
 from cnaps.training.swag import Swag
+from cnaps.training.trainer import train
 from cnaps.training.transfer import train_transfer
 
 __all__ = [

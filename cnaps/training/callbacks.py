@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+from cnaps.compute import ranks
 from cnaps.config.parts import Part
 from cnaps.config.recipe import Recipe
 from cnaps.model import CNAPs
+from cnaps.training.checkpoint import Checkpoint
+from cnaps.training.run import RunFolder
 
 Entry = Mapping[str, Any]
 
 
-class Run(Protocol):
+class Run:
     """What a callback sees of training.
 
     Attributes:
@@ -27,24 +30,32 @@ class Run(Protocol):
     model: CNAPs
     recipe: Recipe
     steps: int
-
-    @property
-    def step(self) -> int:
-        """The steps taken so far."""
+    checkpoint: Checkpoint
+    files: RunFolder
 
     @property
     def folder(self) -> Path:
         """The run folder."""
+        return self.files.out
+
+    @property
+    def step(self) -> int:
+        """The steps taken so far."""
+        return self.checkpoint.progress.step
 
     @property
     def is_first(self) -> bool:
         """Whether this is the process that writes files. Callbacks run in every process."""
+        return ranks.rank() == 0
 
     def log(self, **figures: float | None) -> None:
         """Add a line to the run's log, and so to TensorBoard."""
+        if self.is_first:
+            self.files.log({"step": self.step, **figures}, self.recipe.tensorboard)
 
     def stop(self) -> None:
         """End training after this step, as if it were the last."""
+        self.checkpoint.progress.stopped = True
 
 
 class Callback(Part):

@@ -1,6 +1,5 @@
 """What a resume needs, and its file."""
 
-import json
 import math
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,7 +9,7 @@ from cnaps.storage import container
 from cnaps.storage.container import Tensors, under, with_prefix
 from cnaps.storage.nested import flattened, nested
 
-_PLAIN = ("settings", "log_bytes", "made_from", "trained_on", "unreadable")
+_PLAIN = ("identity", "log_bytes", "trained_on", "unreadable", "rates")
 
 
 @dataclass
@@ -22,7 +21,6 @@ class Progress:
         stale: Validations since the accuracy last rose.
         validated: The step of the last validation.
         stopped: Training ended before its last step.
-        rates_by_name: The run began when parameters' names decided their learning rates.
     """
 
     step: int = 0
@@ -34,7 +32,6 @@ class Progress:
     validated: int | None = None
     stopped: bool = False
     skipped_tasks: int = 0
-    rates_by_name: bool = False
 
     def record(self, accuracy: float, nll: float | None) -> bool:
         """Note a validation at this step, and say whether it is the best. The NLL breaks ties."""
@@ -51,23 +48,23 @@ class Checkpoint:
     """A run at one step.
 
     Attributes:
-        settings: What must not change when the run is resumed.
+        identity: The settings, the backbone and the tasks, which must not change when the run is resumed.
         states: Of the optimiser, the loss and each callback.
         log_bytes: The length of the log at this step.
-        made_from: The identity of the backbone and the tasks. Before version 4 it is empty, as is the next.
         trained_on: As in the model.
         unreadable: The run stopped at an image that it couldn't read, so that image may be gone.
+        rates: Learning rates by parameter name, which take the place of the declared ones.
     """
 
     progress: Progress
-    settings: dict[str, Any]
+    identity: dict[str, Any]
     weights: Tensors
-    best: Tensors = field(default_factory=dict)
-    states: dict[str, Any] = field(default_factory=dict)
+    best: Tensors
+    states: dict[str, Any]
     log_bytes: int = 0
-    made_from: dict[str, Any] = field(default_factory=dict)
     trained_on: dict[str, Any] = field(default_factory=dict)
     unreadable: bool = False
+    rates: dict[str, float] = field(default_factory=dict)
 
     def write(self, path: Path) -> None:
         tensors, layouts = with_prefix("weights", self.weights) | with_prefix("best", self.best), {}
@@ -81,31 +78,7 @@ class Checkpoint:
     def read(cls, path: Path) -> Self:
         header, tensors = container.read(path, "checkpoint")
         with container.damage_blamed_on(path):
-            progress = Progress(**header["progress"])
-            if "states" in header:
-                layouts = header["states"].items()
-                states = {owner: nested(each, under(f"states.{owner}", tensors)) for owner, each in layouts}
-            else:
-                progress.rates_by_name, states = True, {"optimiser": _adam_state(under("adam", tensors))}
+            layouts, plain = header["states"].items(), {name: header[name] for name in _PLAIN}
+            states = {owner: nested(each, under(f"states.{owner}", tensors)) for owner, each in layouts}
             weights, best = under("weights", tensors), under("best", tensors)
-            plain = {name: header[name] for name in _PLAIN[: 2 if header["format_version"] < 4 else None]}
-            return cls(progress, weights=weights, best=best, states=states, **plain)
-
-    def check_settings(self, settings: dict[str, Any], defaults: dict[str, Any], folder: Path) -> None:
-        """`defaults` stand in for settings that are younger than the checkpoint."""
-        started, now = json.loads(json.dumps([defaults | self.settings, settings]))
-        for name, value in now.items():
-            if started.get(name, value) != value:
-                raise ValueError(
-                    f"{folder} was started with {name} = {started[name]}, not {value}. "
-                    "To train on with other settings, start a new run from this run's model"
-                )
-
-
-def _adam_state(tensors: Tensors) -> dict[str, Any]:
-    """Version 1 knows only Adam, and names each tensor after its parameter."""
-    state: dict[str, Tensors] = {}
-    for entry, value in tensors.items():
-        name, _, key = entry.rpartition(".")
-        state.setdefault(name, {})[key] = value
-    return {"state": state}
+            return cls(Progress(**header["progress"]), weights=weights, best=best, states=states, **plain)

@@ -9,8 +9,7 @@ from cnaps.config.parts import Part, build_part, part_arguments, part_name
 from cnaps.config.recipe import Recipe
 from cnaps.training.callbacks import Callback
 from cnaps.training.loss import Loss, as_loss
-from cnaps.training.optimisers import Optimiser
-from cnaps.training.schedules import Schedule
+from cnaps.training.optimisers import Optimiser, Schedule
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cnaps.compute import ranks
+from cnaps.config.recipe import Recipe
 from cnaps.features.views import split_views
 from cnaps.heads import EvidenceHead
+from cnaps.model import CNAPs
 from cnaps.networks import ConstantSetEncoder, LabelledSetEncoder
 from cnaps.networks.compact_film import SharedFilm
 from cnaps.training.grams import Batch, Domain, Embedded, draw, evidence_head
 from cnaps.training.loss import Loss
-from cnaps.training.stages import PRIORS, Stage
+from cnaps.training.stages import PRIORS, FilmStage, Stage
 from cnaps.training.stream import task_rng
 from cnaps.training.validation import progress
 from episodes import Episodes
@@ -108,6 +110,19 @@ class PriorStage(Stage):
         return [
             Embedded.of(self.model.eval(), each, rng) for each in progress(episodes.datasets, "embedding")
         ]
+
+
+def planned_stages(
+    model: CNAPs, episodes: Iterable[Any], recipe: Recipe, steps: int, valid: object
+) -> list[Stage]:
+    """One stage, or the two of the transfer recipe. Those without steps are left out."""
+    given = model, episodes, recipe
+    stages = [Stage(*given, range(steps))]
+    if recipe.prior_share:
+        has_film = recipe.unfreeze or list(model.feature_adaptation_network.parameters())
+        middle = int(steps * (1 - recipe.prior_share)) if has_film else 0
+        stages = [FilmStage(*given, range(middle)), PriorStage(*given, range(middle, steps), valid)]
+    return [stage for stage in stages if stage.steps]
 
 
 @torch.no_grad()

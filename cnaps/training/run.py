@@ -1,10 +1,14 @@
 """A run folder: the model, the checkpoint and the logs. Only rank 0 touches it."""
 
+import io
+import json
 import logging
 import shutil
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +18,12 @@ from cnaps.model import CNAPs
 from cnaps.storage import container
 from cnaps.storage.models import MODEL_FILE
 from cnaps.training.checkpoint import Checkpoint
-from cnaps.training.log import EVENTS_FILE, LOG_FILE
-from episodes.files import PARTIAL, atomic_path
+from episodes.files import PARTIAL, atomic_path, writing
 from episodes.outputs import Outputs, is_ours, locked
 
 logger = logging.getLogger("cnaps")
 
-SPLITS_FILE = "splits.json"
+SPLITS_FILE, LOG_FILE, EVENTS_FILE = "splits.json", "log.jsonl", "events.out.tfevents.cnaps"
 # In the order of writing: the checkpoint vouches for the files that follow it.
 FILES = (CHECKPOINT_FILE, LOG_FILE, CONFIG_FILE, SPLITS_FILE, EVENTS_FILE, MODEL_FILE)
 
@@ -72,25 +75,41 @@ class RunFolder:
         if waiting and overwrite:
             Outputs([replacement / MODEL_FILE], True, inputs=inputs, kind="run")
 
-    def begin(self, checkpoint: Checkpoint, notes: Mapping[str, str]) -> None:
-        """Write a new run's first files, together. `notes` are text files."""
+    def begin(self, saved: Checkpoint, notes: Mapping[str, str], repaired: bool, tensorboard: bool) -> None:
+        """Write a new run's first files, or take away what came after the checkpoint of a resumed one."""
+        texts, log = {name: notes[name].encode() for name in FILES if name in notes}, self.place / LOG_FILE
+        lines = log.read_bytes()[: saved.log_bytes] if self.resumes and log.exists() else b""
+        logs = {LOG_FILE: lines}
+        if tensorboard:
+            logs[EVENTS_FILE] = _as_events(map(json.loads, lines.splitlines()), first=True)
+        if self.resumes:
+            for leftover in self.place.glob(f"{PARTIAL}*"):
+                if leftover.suffix in {Path(name).suffix for name in FILES}:
+                    leftover.unlink()
+            self._write(logs | texts if repaired else logs)  # the config may now have skip_corrupt
+            return
         if self.place != self.out:
             self.discard_replacement()
             logger.warning(
                 "the old run stays in %s until the new one, in %s, is finished", self.out, self.place
             )
         with Outputs(FILES, False, folder=self.place).together():
-            checkpoint.write(self.place / CHECKPOINT_FILE)
-            self.write_notes({LOG_FILE: "", **notes})
+            saved.write(self.place / CHECKPOINT_FILE)
+            self._write(logs | texts)
 
-    def write_notes(self, notes: Mapping[str, str]) -> None:
-        for name, text in notes.items():
-            with atomic_path(self.place / name) as partial:
-                partial.write_text(text, encoding="utf-8")
+    def log(self, entry: Mapping[str, Any], tensorboard: bool) -> None:
+        """Appends at once and keeps no file open, so that a full disk is reported where it happens."""
+        line = json.dumps(entry, default=float) + "\n"  # `default` serves tensors and NumPy scalars
+        events = {EVENTS_FILE: _as_events([json.loads(line)])} if tensorboard else {}
+        for name, content in ({LOG_FILE: line.encode()} | events).items():
+            with writing(self.place / name), (self.place / name).open("ab") as file:
+                file.write(content)
 
-    def allow_repair(self) -> None:
-        """Note in the checkpoint that the run stopped at an unreadable image."""
-        replace(self.read(), unreadable=True).write(self.place / CHECKPOINT_FILE)
+    def allow_repair(self) -> bool:
+        """Note in the checkpoint, if there is one, that the run stopped at data that it couldn't read."""
+        if exists := (self.place / CHECKPOINT_FILE).exists():
+            replace(self.read(), unreadable=True).write(self.place / CHECKPOINT_FILE)
+        return exists
 
     def read(self) -> Checkpoint:
         return Checkpoint.read(self.place / CHECKPOINT_FILE)
@@ -101,16 +120,10 @@ class RunFolder:
         def read() -> dict[str, Any]:
             if (self.place / MODEL_FILE).exists():
                 return container.read(self.place / MODEL_FILE, "model")[0]["preprocessing"]
-            return {"image_size": self.read().settings.get("image_size", model.image_size)}
+            return {"image_size": self.read().identity["settings"]["image_size"]}
 
         if self.resumes:
             model.preprocessing = replace(model.preprocessing, **ranks.from_first(read))
-
-    def tidy(self) -> None:
-        """Remove what a kill left half-written."""
-        for name in FILES:
-            for leftover in self.place.glob(f"{PARTIAL}*{Path(name).suffix}"):
-                leftover.unlink()
 
     def finish(self) -> None:
         """Put a replacement in the old run's place. It is copied, so a kill on the way leaves it whole."""
@@ -128,7 +141,33 @@ class RunFolder:
             (self.place / CHECKPOINT_FILE).unlink(missing_ok=True)  # from here on, nothing resumes it
             shutil.rmtree(self.place)
 
+    def _write(self, contents: Mapping[str, bytes]) -> None:
+        for name, content in contents.items():
+            with atomic_path(self.place / name) as partial:
+                partial.write_bytes(content)
+
     def _outputs(self, names: Iterable[str], inputs: Iterable[object] = ()) -> Outputs:
-        return Outputs(
-            names, True, inputs=inputs, kind="run" if _holds_run(self.out) else None, folder=self.out
-        )
+        kind = "run" if _holds_run(self.out) else None
+        return Outputs(names, True, inputs=inputs, kind=kind, folder=self.out)
+
+
+def _as_events(entries: Iterable[Mapping[str, Any]], first: bool = False) -> bytes:
+    """Records of an event file. torch's SummaryWriter would write, and fail, in a thread of its own."""
+    try:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+    except ModuleNotFoundError:
+        raise ModuleNotFoundError(
+            'TensorBoard logs need: pip install ".[tensorboard]" in the checkout'
+        ) from None
+    records = io.BytesIO()
+    writer = RecordWriter(records)
+    if first:
+        writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+    for entry in entries:
+        event = Event(wall_time=time.time(), step=entry["step"])
+        for name, value in entry.items():
+            if name != "step" and isinstance(value, Real):
+                event.summary.value.add(tag=name, simple_value=value)
+        writer.write(event.SerializeToString())
+    return records.getvalue()

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -100,8 +101,9 @@ def my_tasks(
             if index in numbers and ranks.is_mine(index % per_step):
                 yield prepare(drawn, index)
         return
-    loader = DataLoader(
-        _Prepared(tasks, prepare),
+    loader: DataLoader = DataLoader(
+        range(numbers.stop),  # type: ignore[arg-type]
+        collate_fn=partial(_prepared, tasks, prepare),
         batch_size=None,
         sampler=(index for index in numbers if ranks.is_mine(index % per_step)),
         num_workers=workers,
@@ -119,16 +121,11 @@ def my_tasks(
             loaded._shutdown_workers()  # type: ignore[attr-defined]  # noqa: SLF001
 
 
-@dataclass(frozen=True)
-class _Prepared(torch.utils.data.Dataset[Episode | Exception]):
-    episodes: Episodes
-    prepare: Preparation
-
-    def __getitem__(self, index: int) -> Episode | Exception:
-        try:
-            return self.prepare(self.episodes[index], index)
-        except (ValueError, OSError, MemoryError) as error:
-            return error  # raised in a worker, it would reach the user inside a traceback
+def _prepared(episodes: Episodes, prepare: Preparation, index: Any) -> Episode | Exception:
+    try:
+        return prepare(episodes[index], index)
+    except (ValueError, OSError, MemoryError) as error:
+        return error  # raised in a worker, it would reach the user inside a traceback
 
 
 def _leave_signals_to_the_trainer(worker: int) -> None:

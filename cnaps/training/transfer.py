@@ -13,7 +13,7 @@ from cnaps.compute import ranks
 from cnaps.config.recipe import Recipe, transfer_settings
 from cnaps.config.settings import Architecture
 from cnaps.model import CNAPs
-from cnaps.training.loop import train
+from cnaps.training.trainer import train
 from episodes import Dataset, Episodes, open_datasets
 
 logger = logging.getLogger("cnaps")

@@ -56,8 +56,12 @@ def running_statistics(model: CNAPs) -> dict[str, Tensor]:
 def batch_statistics(model: CNAPs) -> Iterator[None]:
     """Inside, batch norms that learn from scratch normalise by each chunk, and update their averages."""
     norms = nn.ModuleList(_learning_norms(model.backbone).values()).train()
+    before = {name: value.clone() for name, value in norms.named_buffers()}
     try:
         yield
+    except BaseException:
+        norms.load_state_dict(before, strict=False)  # the step will be taken again
+        raise
     finally:
         norms.eval()
     for buffer in filter(torch.is_floating_point, norms.buffers()):

@@ -1,7 +1,8 @@
-"""An optimiser's steps, with gradients summed over tasks and processes."""
+"""Each parameter's learning rate, and an optimiser's steps with gradients summed over tasks and processes."""
 
 import math
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ class Updater:
         make_optimiser: Callable[[Groups], torch.optim.Optimizer],
         recipe: Recipe,
     ) -> None:
-        self._clip, self._parameters = recipe.clip, [parameter for parameter, _ in trained.values()]
+        self.recipe, self._parameters = recipe, [parameter for parameter, _ in trained.values()]
         rates = sorted({rate for _, rate in trained.values()})
         self._optimiser = make_optimiser(
             [{"params": [p for p, own in trained.values() if own == rate], "lr": rate} for rate in rates]
@@ -55,8 +56,8 @@ class Updater:
         gradients = ranks.summed(self._sum).split(self._sizes)
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient.view(parameter.shape).to(parameter.dtype)
-        if self._clip:
-            nn.utils.clip_grad_norm_(self._parameters, self._clip)
+        if self.recipe.clip:
+            nn.utils.clip_grad_norm_(self._parameters, self.recipe.clip)
         for group, rate in zip(self._optimiser.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
         self._optimiser.step()
@@ -70,7 +71,7 @@ class Updater:
             torch.stack([p.detach().abs().max().float() for p in self._parameters if p.numel()]).max()
         )
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         """The optimiser's state by parameter name, and what it keeps in its groups."""
         own = self._optimiser.state_dict()
         return {
@@ -78,9 +79,43 @@ class Updater:
             "groups": [{k: v for k, v in group.items() if k != "params"} for group in own["param_groups"]],
         }
 
-    def restore(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         groups = self._optimiser.state_dict()["param_groups"]
         for group, saved in zip(groups, state.get("groups", ()), strict=False):
             group |= saved
         numbered = {self._names.index(name): values for name, values in state["state"].items()}
         self._optimiser.load_state_dict({"state": numbered, "param_groups": groups})
+
+
+def learning_rates(root: nn.Module, recipe: Recipe) -> dict[str, float]:
+    """The rate of every parameter of `root` that needs a gradient.
+
+    A module's `learning_rates` maps names of its parameters or submodules to "weight", "gate" or "scalar",
+    or to a multiple of the weights' rate. The outermost declaration wins. Without any, a parameter that has
+    no dimensions is a scalar, and any other a weight.
+    """
+    groups = {
+        "weight": recipe.learning_rate,
+        "gate": recipe.gate_learning_rate,
+        "scalar": recipe.scalar_learning_rate,
+    }
+    declared: dict[int, float] = {}
+    for module in root.modules():
+        for name, group in getattr(module, "learning_rates", {}).items():
+            where = f"{type(module).__name__}.learning_rates"
+            if group not in groups and not (isinstance(group, Real) and 0 <= float(group) < math.inf):
+                raise ValueError(
+                    f"{where} gives {group!r}: choose from {', '.join(groups)}, or give a factor"
+                )
+            members = [p for own, p in module.named_parameters() if f"{own}.".startswith(f"{name}.")]
+            if not members and not hasattr(module, name):
+                raise ValueError(f"{where} names {name!r}, which is no parameter or submodule of it")
+            for parameter in members:
+                declared.setdefault(
+                    id(parameter), groups[group] if group in groups else group * groups["weight"]
+                )
+    return {
+        name: declared.get(id(parameter), groups["weight" if parameter.ndim else "scalar"])
+        for name, parameter in root.named_parameters()
+        if parameter.requires_grad
+    }

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from cnaps import CNAPs, Encoder
 from cnaps.training import Callback, Loss, Recipe, train
-from cnaps.training.rates import learning_rates
+from cnaps.training.updater import learning_rates
 
 SHORT = Recipe(steps=4, resplits=1, checkpoint_every=1, calibration="none", new_domains=0)
 ONE_STEP = replace(SHORT, steps=1, resplits=0)
@@ -158,13 +158,6 @@ def test_rates_follow_declarations_and_never_names():
         outer.learning_rates = declared
         with pytest.raises(ValueError, match=message):
             learning_rates(outer, Recipe())
-
-
-@pytest.mark.parametrize("parts", [{"norm": "task"}, {"generator": "original"}, {"adaptation": "film-ar"}])
-def test_the_first_releases_parts_keep_their_rates(new_model, parts):
-    model = new_model(**parts)
-    declared = learning_rates(model, Recipe())
-    assert declared == learning_rates(model, Recipe(), by_name=True) and len(set(declared.values())) == 3
 
 
 def test_callbacks_see_the_run_in_order_and_can_stop_it(new_model, tasks, tmp_path):

@@ -4,9 +4,8 @@ import torch
 
 from cnaps.training import Recipe
 from cnaps.training.domains import new_domain
-from cnaps.training.optimisers import Adam
+from cnaps.training.optimisers import Adam, OneCycle
 from cnaps.training.resplit import resplit
-from cnaps.training.schedules import OneCycle
 from cnaps.training.updater import Updater
 
 
