@@ -2,11 +2,8 @@
 
 from cnaps.baselines.base import Baseline
 from cnaps.baselines.fine_tuning import FineTuning
-from cnaps.baselines.logistic import LogisticRegression
-from cnaps.baselines.neighbours import NearestNeighbours
-from cnaps.baselines.simpleshot import SimpleShot
-from cnaps.baselines.tip_adapter import TipAdapter
-from cnaps.baselines.zero_shot import ZeroShot
+from cnaps.baselines.frozen import LogisticRegression, NearestNeighbours, SimpleShot
+from cnaps.baselines.zero_shot import TipAdapter, ZeroShot
 
 __all__ = [
     "Baseline",

@@ -89,10 +89,8 @@ class FineTuning(Baseline):
             with torch.autocast(images.device.type, torch.bfloat16, enabled=half):
                 return tuned(images).to(images.dtype)
 
-        pixels, generator = (
-            self.extractor.pixels(support, reused=True),
-            torch.Generator().manual_seed(self.seed),
-        )
+        pixels = self.extractor.pixels(support, reused=True)
+        generator = torch.Generator().manual_seed(self.seed)
 
         def embed_crops(part: slice) -> Tensor:
             # One image at a time, so that the crops don't depend on the chunk size.

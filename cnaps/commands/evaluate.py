@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from cnaps.backbones.opening import open_backbone
 from cnaps.baselines import Baseline
@@ -16,19 +15,20 @@ from cnaps.commands.options.evaluate import Evaluate
 from cnaps.commands.options.shared import Data, Machine, Sampling
 from cnaps.compute import ranks
 from cnaps.config.parts import build_part, find_part
-from cnaps.config.settings import DEFAULT_BACKBONE, SHIPPED, Inference
+from cnaps.config.settings import DEFAULT_BACKBONE, Inference
 from cnaps.ensemble import Ensemble
-from cnaps.evaluation.comparison import Comparison
+from cnaps.evaluation import evaluate
 from cnaps.evaluation.folder import ReportFolder
-from cnaps.evaluation.functions import Function
-from cnaps.evaluation.methods import Method
+from cnaps.evaluation.methods import Method, image_size_of
 from cnaps.evaluation.outputs import optional_files
 from cnaps.evaluation.tables import format_table, printable
-from cnaps.evaluation.task import Conditions
 from cnaps.model import CNAPs
-from episodes import Episodes
 from episodes.errors import counted
 from episodes.naming import split_named
+
+# The flags that are arguments of `evaluate` as they are.
+_PASSED_ON = "outsiders names image_size steps pile tune allow_unfinished resume overwrite"
+_FILES = "paper", "probabilities", "save_tasks"
 
 SetUp = Callable[[CNAPs, int | None], CNAPs]
 
@@ -36,12 +36,11 @@ SetUp = Callable[[CNAPs, int | None], CNAPs]
 def run(options: Evaluate, data: Data, inference: Inference, sampling: Sampling, machine: Machine) -> None:
     out, device = Path(options.out).expanduser(), ranks.pick_device(machine.device)
     check_sampled(sampling, inference.samples)
-    optional = optional_files(options.paper, options.probabilities, options.save_tasks)
+    files = {name: getattr(options, name) for name in _FILES}
     inputs = [*data.sources, *options.model, options.backbone, options.replay]
-    with (
-        ranks.joined(device),
-        ReportFolder(out, options.overwrite, options.resume, optional, inputs) as folder,
-    ):
+    with ranks.joined(device):
+        with ReportFolder(out, options.overwrite, options.resume, optional_files(**files), inputs):
+            pass  # a folder that would be refused is refused before anything is loaded
         for name in options.baseline:
             find_part(Baseline, name)  # before a backbone is downloaded for it
         loaded = {name: CNAPs.load(name, backbone=options.backbone) for name in options.model}
@@ -50,20 +49,20 @@ def run(options: Evaluate, data: Data, inference: Inference, sampling: Sampling,
         methods = _methods(
             options, loaded, lambda model, size: set_up(model, machine, device, sampling, size)
         )
-        conditions = Conditions(
-            inference, options.outsiders, options.names, options.image_size, options.steps, options.pile
-        )
-        frozen = [f"frozen {head}" for head in options.frozen]
-        allow_seen = options.allow_seen or split_named(options.split) is None
-        comparison = Comparison(
-            methods, conditions, options.tune, frozen, allow_seen, options.allow_unfinished
-        )
-        comparison.notes += _meta_training_notes(options, episodes)
-        valid = validation_data(options, data) if comparison.fitting.baselines else []
-        _announce(comparison, sum(map(len, episodes)))
-        settings = asdict(data) | {"split": options.split} | options.arguments | settings | _noise(comparison)
+        valid = validation_data(options, data) if options.frozen or options.baseline else []
+        _announce(methods, options.image_size, sum(map(len, episodes)))
         try:
-            summary = comparison.run_in(folder, episodes, valid, settings, invocation.current.words)
+            summary = evaluate(
+                methods,
+                episodes,
+                out,
+                valid=valid,
+                calibrate=[f"frozen {head}" for head in options.frozen],
+                allow_seen=options.allow_seen or split_named(options.split) is None,
+                settings=asdict(data) | {"split": options.split} | options.arguments | settings,
+                command=invocation.current.words,
+                **asdict(inference) | files | {name: getattr(options, name) for name in _PASSED_ON.split()},
+            )
         except KeyboardInterrupt as stop:
             stop.args = ("stopped: add --resume to go on",)
             raise
@@ -111,7 +110,7 @@ def _baselines(options: Evaluate, first: CNAPs | None, set_up: SetUp) -> list[tu
     return rows
 
 
-def _plugin_function(name: str) -> Function:
+def _plugin_function(name: str) -> Method:
     """Only what the command line imported is looked at, since the name may come from a config file."""
     plugins = invocation.current.plugins
     found = [vars(plugin)[name] for plugin in plugins if callable(vars(plugin).get(name))]
@@ -123,27 +122,8 @@ def _plugin_function(name: str) -> Function:
     return found[0]
 
 
-def _announce(comparison: Comparison, tasks: int) -> None:
-    sizes = comparison.image_sizes
+def _announce(methods: dict[str, list[Method]], image_size: int | None, tasks: int) -> None:
+    sizes = {name: image_size_of(seeds[0], image_size) for name, seeds in methods.items()}
+    listed = ", ".join(f"{name} at {size} px" if size else name for name, size in sizes.items())
     if ranks.rank() == 0:
-        each = (
-            f"{name} at {sizes[name]} px" if name in sizes else name
-            for name in dict.fromkeys(each.name for each in comparison.entrants)
-        )
-        print(printable(f"Evaluating on {counted(tasks, 'task')}: {', '.join(each)}"), end="\n\n", flush=True)
-
-
-def _meta_training_notes(options: Evaluate, episodes: list[Episodes]) -> list[str]:
-    shipped, tested = [name for name in options.model if name in SHIPPED], episodes[0].datasets[0].name
-    if not shipped or tested not in ("cifar-fs", "fc100"):
-        return []
-    return [
-        f"The meta-training of {', '.join(shipped)} used classes of CIFAR-100, among them some of {tested}'s "
-        "test classes."
-    ]
-
-
-def _noise(comparison: Comparison) -> dict[str, Any]:
-    models = [each for each in comparison.entrants if isinstance(each.method, CNAPs)]
-    noise = {each.name: each.method.noise.to_dict() for each in models}
-    return {"noise": noise} if comparison.conditions.inference.samples > 1 else {}
+        print(printable(f"Evaluating on {counted(tasks, 'task')}: {listed}"), end="\n\n", flush=True)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from cnaps.commands.common import open_data, span
 from cnaps.commands.options.evaluate import Evaluate
@@ -18,12 +17,8 @@ from episodes.naming import split_named
 _TASKS = 100
 _LIMITS = "max_way", "max_support"
 
-
-class Chosen(NamedTuple):
-    """The tasks of each dataset, and how they were chosen, for the summary's settings."""
-
-    episodes: list[Episodes]
-    settings: dict[str, object]
+Chosen = tuple[list[Episodes], dict[str, object]]
+"""The tasks of each dataset, and how they were chosen, for the summary's settings."""
 
 
 def tested_tasks(options: Evaluate, data: Data, seed: int) -> Chosen:
@@ -31,24 +26,19 @@ def tested_tasks(options: Evaluate, data: Data, seed: int) -> Chosen:
         return _fixed_tests(options, data, seed)
     datasets = open_data(data, None if options.split == "all" else options.split)
     if options.replay:
-        return Chosen([load_tasks(options.replay, datasets)], {"replay": options.replay})
+        return [load_tasks(options.replay, datasets)], {"replay": options.replay}
     shape: tuple = span(options.way), span(options.shot), options.query
     way, shot, query = shape
     count = options.tasks or (opening.TASKS if data.benchmark else _TASKS)
     limits = {name: value for name in _LIMITS if (value := getattr(options, name)) is not None}
-    if data.benchmark:
-        benchmarks = [
-            opening.Benchmark([e], way, shot, query, seed, length=count, **limits) for e in datasets
-        ]
-        episodes: list[Episodes] = list(benchmarks)
-        shape = benchmarks[0].shape
-    else:
-        episodes = [Episodes(each, way, shot, query, seed, length=count, **limits) for each in datasets]
+    kind = opening.Benchmark if data.benchmark else Episodes
+    episodes: list = [kind([each], way, shot, query, seed, length=count, **limits) for each in datasets]
+    shape = episodes[0].shape if data.benchmark else shape
     for name, fixed in zip(_LIMITS, shape, strict=False):
         if fixed and name in limits:
             raise ValueError(f"--{name} limits the variable protocol, and these tasks have a given shape")
     settings = {"way": shape[0] or "variable", "shot": shape[1] or "variable", "query": shape[2]}
-    return Chosen(episodes, {**settings, **limits, "tasks": count})
+    return episodes, {**settings, **limits, "tasks": count}
 
 
 def validation_data(options: Evaluate, data: Data) -> list[Dataset]:
@@ -90,7 +80,7 @@ def _fixed_tests(options: Evaluate, data: Data, seed: int) -> Chosen:
                 how = " (seeded: of each class, 50% train, 20% valid, 30% test)" * test.split_is_seeded
                 print(f"{test.name}: {len(train):,} train images, {len(test):,} {tested} images{how}")
     sample = {"query": options.query} if options.query else {}
-    return Chosen(episodes, {"protocol": options.protocol, "shot": shots, "tasks": seeds, **sample})
+    return episodes, {"protocol": options.protocol, "shot": shots, "tasks": seeds, **sample}
 
 
 def _image_splits(data: Data, source: str) -> Iterator[dict[str, Dataset]]:

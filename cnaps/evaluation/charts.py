@@ -1,22 +1,25 @@
 """The report's charts, each for one dataset and all models.
 
-No name is ever drawn here. Titles and legends are HTML, so the browser's fonts cover every script and
-matplotlib has no chance to read a `$` as mathematics. pdf.py adds its own.
+In the report, titles and legends are HTML, so the browser's fonts cover every script and
+matplotlib has no chance to read a `$` as mathematics. Only the PDF has them drawn in.
 """
 
 import io
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from cnaps.evaluation import metrics
-from cnaps.evaluation.results import TaskResult, pooled
+from cnaps.evaluation.results import Results, TaskResult, by_curve, by_dataset, pooled
+from cnaps.evaluation.tables import printable
 
 Models = Sequence[Sequence[TaskResult]]
 """One dataset's tasks for each model, in the order of the legend."""
@@ -24,18 +27,9 @@ Models = Sequence[Sequence[TaskResult]]
 Chart = Callable[[Models], Figure]
 
 # Okabe and Ito's colours, which stay apart under colour blindness, after a grey for the baseline.
-_COLOURS: tuple[str, ...] = (
-    "#6b7280",
-    "#0072b2",
-    "#d55e00",
-    "#009e73",
-    "#cc79a7",
-    "#e69f00",
-    "#56b4e9",
-    "#111111",
-)
+_COLOURS = ["#6b7280", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#111111"]
 # And some of Tol's, for long lists of baselines.
-_COLOURS += ("#882255", "#999933", "#332288", "#44aa99", "#ee3377", "#663300")
+_COLOURS += ["#882255", "#999933", "#332288", "#44aa99", "#ee3377", "#663300"]
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "cnaps",
@@ -65,16 +59,48 @@ def colours(models: int) -> list[str]:
     return [_COLOURS[1]] if models == 1 else [_COLOURS[i % len(_COLOURS)] for i in range(models)]
 
 
-def styled() -> AbstractContextManager[None]:
-    """Draw in this block, whatever the user's own matplotlib settings, and leave those as they were."""
-    return matplotlib.style.context(_STYLE, after_reset=True)
-
-
+# The style holds whatever the user's own matplotlib settings are, and leaves those as they were.
+@matplotlib.style.context(_STYLE, after_reset=True)
 def svg(chart: Chart, models: Models) -> bytes:
-    with styled():
-        buffer = io.BytesIO()
-        chart(models).savefig(buffer, format="svg", metadata={"Date": None})
+    buffer = io.BytesIO()
+    chart(models).savefig(buffer, format="svg", metadata={"Date": None})
     return buffer.getvalue()
+
+
+@matplotlib.style.context(_STYLE, after_reset=True)
+def pdf(results: Results) -> bytes:
+    """Every chart on a page of its own, with a title and a legend."""
+    buffer = io.BytesIO()
+    with PdfPages(buffer, metadata={"Creator": "cnaps evaluate", "CreationDate": None}) as pages:
+        handles = [Line2D([], [], color=colour) for colour in colours(len(results))]
+        labels = [_drawable(model) for model in results]
+        for dataset, chart, models in _pages(results):
+            figure = chart(models)
+            figure.text(0.575, 1, _drawable(dataset), ha="center", va="bottom", parse_math=False)
+            # The names go in afterwards, since a legend drops those that start with an underscore.
+            legend = figure.legend(
+                handles, ["-"] * len(labels), loc="upper center", bbox_to_anchor=(0.5, 0), frameon=False
+            )
+            for text, label in zip(legend.get_texts(), labels, strict=True):
+                text.set(text=label, parse_math=False)
+            pages.savefig(figure, bbox_inches="tight", pad_inches=0.03)
+    return buffer.getvalue()
+
+
+def _pages(results: Results) -> Iterator[tuple[str, Chart, Models]]:
+    grouped, curves = ([group(tasks) for tasks in results.values()] for group in (by_dataset, by_curve))
+    for name, tasks in grouped[0].items():
+        by_way = [by_way] * (len({task.way for task in tasks}) > 1)
+        for chart in (reliability, spread, risk_coverage, *by_way):
+            yield name, chart, [each[name] for each in grouped]
+    for name in curves[0]:
+        yield name, by_shot, [each[name] for each in curves]
+
+
+def _drawable(name: str) -> str:
+    """Escapes in place of the characters that the font lacks, which would all be the same empty box."""
+    font = get_font(findfont(FontProperties()))
+    return "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in printable(name))
 
 
 def reliability(models: Models) -> Figure:

@@ -1,34 +1,28 @@
 """`evaluate`: from methods and tasks to a summary and its files."""
 
 import json
-import logging
 import os
 import sys
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from cnaps.config.settings import Inference
+from cnaps.baselines import Baseline
 from cnaps.embedder import runs_in_half
-from cnaps.evaluation.benchmarks import caveats, published_rows
+from cnaps.evaluation import caveats, task_list
+from cnaps.evaluation.answering import Answers, answer_all
 from cnaps.evaluation.folder import ReportFolder
-from cnaps.evaluation.held_out import HeldOut
-from cnaps.evaluation.loop import TaskLoop, planned_groups
-from cnaps.evaluation.methods import Entrant, Method, Methods, entrants, method_digest
+from cnaps.evaluation.methods import Conditions, Method, Methods, image_size_of, method_digest, named_methods
 from cnaps.evaluation.outputs import TASK_LIST_FILE, optional_files, write_outputs
-from cnaps.evaluation.results import Results, TaskResult, by_dataset
+from cnaps.evaluation.results import Results, by_dataset
 from cnaps.evaluation.summary import summarise
-from cnaps.evaluation.task import Conditions
-from cnaps.evaluation.task_list import save_tasks
-from cnaps.evaluation.validation import BaselineFitting
+from cnaps.evaluation.tasks import Tasks
+from cnaps.evaluation.validation import Validation
 from cnaps.features.cache import digest
-from episodes import Dataset
+from cnaps.model import CNAPs
+from episodes import Dataset, Episode
 from episodes.identity import dataset_identity, episodes_identity
-
-logger = logging.getLogger("cnaps")
-
-_INFERENCE = ("samples", "readapt", "transductive", "coverage", "seed")
 
 
 def evaluate(
@@ -45,14 +39,19 @@ def evaluate(
     outsiders: int = 0,
     seed: int = 0,
     names: bool = False,
+    image_size: int | None = None,
     valid: Dataset | Sequence[Dataset] = (),
     tune: bool = False,
     calibrate: Collection[str] = (),
     allow_seen: bool = False,
     allow_unfinished: bool = False,
     resume: bool = False,
+    overwrite: bool = True,
     paper: bool = False,
     probabilities: bool = False,
+    save_tasks: bool = False,
+    settings: Mapping[str, Any] | None = None,
+    command: Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """Measure the accuracy and calibration of methods on the same tasks.
 
@@ -61,23 +60,28 @@ def evaluate(
             a baseline, or a function `method(support, labels, query)` that returns probabilities [Q, way].
             A list of methods under one name are the seeds of one row.
         episodes: An `Episodes` with a length, a list of those, or any finite iterable that `train` takes.
-        out: A folder for tasks.csv, summary.json and report.html. An earlier evaluation there is replaced.
+        out: A folder for tasks.csv, summary.json and report.html.
         samples: As in `Classifier.predict`, like `readapt` and `seed`. For models only.
         steps: Gradient steps on each task's FiLM, for the models that `calibrate` doesn't name.
         pile: Give the models each task's queries as their unlabelled pile. `transductive` does the same.
         coverage: The level of the prediction sets.
         outsiders: Images of other classes to add to each task of an `Episodes`, for the novelty AUROC.
         names: Give the classes' names, as `names={label: name}`, to the methods that read them.
+        image_size: Plain functions get uint8 tensors of this size, if the `Episodes` have no size.
         valid: Validation data for the baselines. Each gets a temperature from the dataset with the tested
             one's name, or else from all. With none, it comes from the other half of the tested images.
         tune: Also choose the baselines' settings on `valid`.
         calibrate: The names of further methods that get a temperature as baselines do, such as frozen models.
         allow_seen: Test on classes that a model was trained or validated on. Datasets that were opened as
-            the "train" split need no such leave, nor does "valid" for classes that were only validated on.
+            the "train" split don't need this, nor does "valid" for classes that were only validated on.
         allow_unfinished: Evaluate the model of a run that isn't finished.
         resume: Go on with an evaluation that was stopped in `out`. The tasks must come in the same order.
+        overwrite: Whether an earlier evaluation in `out` may be replaced.
         paper: Also write table.tex, table.md and charts.pdf.
         probabilities: Also write each query's probabilities, as probabilities.jsonl.
+        save_tasks: Also write which images each task has, as tasks.json.
+        settings: Further settings to record in summary.json and the report.
+        command: The command line to record there. Without it, the program's own.
 
     Returns:
         What summary.json holds. `["models"][name]["datasets"][dataset]` and `["models"][name]["mean"]` have
@@ -97,129 +101,91 @@ def evaluate(
         >>> evaluate({"ours": CNAPs.pretrained("resnet18")}, tasks)["models"]["ours"]["mean"]["queries"]
         12
     """
-    inference = Inference(
-        samples=samples, readapt=readapt, transductive=transductive, coverage=coverage, seed=seed
+    inference: dict[str, Any] = {"samples": samples, "readapt": readapt, "transductive": transductive}
+    inference |= {"coverage": coverage, "seed": seed, "steps": steps, "pile": pile}
+    conditions = Conditions(outsiders=outsiders, names=names, image_size=image_size, **inference)
+    methods = named_methods(
+        models if isinstance(models, Mapping) else {"model": models}, conditions, calibrate
     )
-    named = models if isinstance(models, Mapping) else {"model": models}
-    conditions = Conditions(inference, outsiders, names, None, steps, pile)
-    comparison = Comparison(named, conditions, tune, calibrate, allow_seen, allow_unfinished)
+    files = optional_files(paper, probabilities, save_tasks)
+    if out is None and (resume or files):
+        raise ValueError("resume, paper, probabilities and save_tasks need the folder `out`")
     valid = [valid] if isinstance(valid, Dataset) else valid
+    notes = list(caveats.unfinished_runs(methods, allow_unfinished))
+
+    def check(tested: Dataset | Episode) -> None:
+        notes.extend(caveats.seen_classes(methods, tested, allow_seen))
+
+    tasks = Tasks(episodes, methods, conditions, check)
+    if save_tasks:
+        task_list.check_listable(tasks.episodes or [episodes])
+    for dataset in (dataset for each in tasks.episodes for dataset in each.datasets):
+        check(dataset)
     if out is None:
-        if resume or paper or probabilities:
-            raise ValueError("resume, paper and probabilities need the folder `out`")
-        return comparison.run(episodes, valid)
-    with ReportFolder(Path(out).expanduser(), True, resume, optional_files(paper, probabilities)) as folder:
-        return comparison.run_in(folder, episodes, valid, {}, sys.argv)
+        validation = Validation(tasks, valid, tune)
+        return _summary(answer_all(tasks, "evaluating"), tasks, validation, notes)[1]
 
-
-class Comparison:
-    """Named methods, and the conditions under which they answer. The arguments are those of `evaluate`.
-
-    Attributes:
-        notes: Sentences to show under the table, beside those that the comparison finds itself.
-    """
-
-    def __init__(
-        self,
-        models: Methods,
-        conditions: Conditions,
-        tune: bool = False,
-        calibrate: Collection[str] = (),
-        allow_seen: bool = False,
-        allow_unfinished: bool = False,
-    ) -> None:
-        self.entrants, self.conditions = entrants(models, conditions.names, calibrate), conditions
-        self.fitting = BaselineFitting(self.entrants, tune)
-        self.held_out = HeldOut(self.entrants, allow_seen, allow_unfinished)
-        self.notes: list[str] = []
-        inference = conditions.inference
-        self.settings = {name: getattr(inference, name) for name in _INFERENCE}
-        self.settings |= {name: getattr(conditions, name) for name in ("outsiders", "names", "steps", "pile")}
-        has_models = not all(each.is_function for each in self.entrants)
-        if not has_models and (inference.samples > 1 or conditions.uses_pile):
-            raise ValueError("samples and a pile apply to models, and not to baselines or functions")
-        if conditions.steps and not any(each.takes_steps for each in self.entrants):
-            raise ValueError("steps apply to models, and not to frozen heads, baselines or functions")
-
-    @property
-    def image_sizes(self) -> dict[str, int]:
-        """By method, where it is known."""
-        sizes = {each.name: each.model.image_size if each.model else None for each in self.entrants}
-        return {name: known for name, size in sizes.items() if (known := size or self.conditions.image_size)}
-
-    def run(self, tasks: Iterable[Any], valid: Sequence[Dataset]) -> dict[str, Any]:
-        """The summary, with no files."""
-        self._prepare(tasks, valid)
-        loop = TaskLoop(self.entrants, self.conditions, tuned=self.fitting.settings)
-        return self._summary(loop.run(tasks, self.held_out.check_episode), tasks, loop.datasets)[1]
-
-    def run_in(
-        self,
-        folder: ReportFolder,
-        tasks: Iterable[Any],
-        valid: Sequence[Dataset],
-        settings: dict[str, Any],
-        command: Sequence[str],
-    ) -> dict[str, Any]:
-        """Answer the tasks that the folder lacks, saving each as it comes. Then write its files."""
-        self._prepare(tasks, valid)
-        identity = self.settings | {"image_size": self.conditions.image_size}
-        models = [model for each in self.entrants for model in each.models]
-        identity["fast"] = any(model.fast for model in models)
-        identity["half precision"] = any(runs_in_half(each.precision, each.backbone) for each in models)
-        identity["calibrate"] = [each.title for each in self.entrants if each.is_baseline]
-        identity["tune"] = bool(self.fitting.settings)
-        identity["datasets"] = [
-            {"name": each.datasets[0].name} | episodes_identity(each) for each in planned_groups(tasks)
-        ]
-        identity["the list of methods"] = [each.title for each in self.entrants]
-        keys = {each: f"the method {each.title!r}" for each in self.entrants}
-        identity |= {key: method_digest(each.method) for each, key in keys.items()}
-        tuned = self.fitting.settings
-        identity |= {f"the tuning of {each.title!r}": repr(chosen) for each, chosen in tuned.items()}
-        built_in = [key for each, key in keys.items() if each.model or not each.is_function]
-        loop = TaskLoop(self.entrants, self.conditions, folder, folder.start(identity, built_in), tuned)
-        answers = loop.run(tasks, self.held_out.check_episode)
-        whole = digest(json.dumps([identity, *map(dataset_identity, valid)]), loop.digest)
+    with ReportFolder(Path(out).expanduser(), overwrite, resume, files) as folder:
+        validation, identity = Validation(tasks, valid, tune), _identity(tasks)
+        folder.start(identity, [f"the method {e.title!r}" for e in methods if e.model or not e.is_function])
+        answers = answer_all(tasks, "evaluating", folder)
+        whole = digest(json.dumps([identity, *map(dataset_identity, valid)]), folder.tasks_digest)
 
         def write() -> dict[str, Any]:
-            if TASK_LIST_FILE in folder.files:
-                save_tasks(tasks, folder.out / TASK_LIST_FILE)  # type: ignore[arg-type]
-            results, summary = self._summary(answers, tasks, loop.datasets)
-            every = settings | self.settings | {"tune": bool(tuned), "image_size": self.image_sizes}
-            figures = {"settings": every, **summary, "command": list(command), "digest": whole}
-            return write_outputs(folder.out, results, figures, loop.datasets, folder.files)
+            if save_tasks:
+                task_list.save_tasks(tasks.episodes, folder.out / TASK_LIST_FILE)
+            results, summary = _summary(answers, tasks, validation, notes)
+            every = {**(settings or {}), **_settings(tasks), "tune": tune}
+            figures = {"settings": every, **summary, "command": list(command or sys.argv), "digest": whole}
+            return write_outputs(folder.out, results, figures, tasks.datasets, folder.files)
 
         return folder.finish(whole, write)
 
-    def _prepare(self, tasks: Iterable[Any], valid: Sequence[Dataset]) -> None:
-        for episodes in planned_groups(tasks):
-            for dataset in episodes.datasets:
-                self.held_out.check_dataset(dataset)
-        self.fitting.validate(tasks, valid, self.conditions)
 
-    def _summary(
-        self, answers: dict[Entrant, list[TaskResult]], tasks: Iterable[Any], datasets: Mapping[str, Dataset]
-    ) -> tuple[Results, dict[str, Any]]:
-        """The results by row, with a row's seeds in one list, and their summary."""
-        self._report_lacking_outsiders(answers)
-        answers, fitted = self.fitting.applied(answers)
-        results: dict[str, list[TaskResult]] = {}
-        for entrant, own in answers.items():
-            results.setdefault(entrant.name, []).extend(own)
-        summary = summarise(results)
-        for entrant in self.entrants:
-            marks = {"steps": entrant.takes_steps and self.conditions.steps}
-            marks["pile"] = not entrant.is_function and self.conditions.uses_pile
-            summary["models"][entrant.name] |= {name: value for name, value in marks.items() if value}
-        tested = {name: datasets[name] for name in by_dataset(answers[self.entrants[0]]) if name in datasets}
-        notes = [*caveats(self.entrants, list(tested.values())), *self.notes, *self.fitting.notes(fitted)]
-        notes += self.held_out.notes.values()
-        published = published_rows(planned_groups(tasks), tested)
-        return results, summary | {"fitted": fitted, "published": published, "notes": notes}
+def _identity(tasks: Tasks) -> dict[str, Any]:
+    """All that decides the answers, apart from the tasks themselves. A resume needs the same."""
+    methods, models = tasks.methods, [model for each in tasks.methods for model in each.models]
+    return asdict(tasks.conditions) | {
+        "fast": any(model.fast for model in models),
+        "half precision": any(runs_in_half(model.precision, model.backbone) for model in models),
+        "calibrate": [e.title for e in methods if e.is_baseline and not isinstance(e.method, Baseline)],
+        "tune": any(each.tuned for each in methods),
+        "datasets": [{"name": each.datasets[0].name} | episodes_identity(each) for each in tasks.episodes],
+        "the list of methods": [each.title for each in methods],
+        **{f"the method {each.title!r}": method_digest(each.method) for each in methods},
+        **{f"the tuning of {each.title!r}": repr(each.tuned) for each in methods if each.tuned},
+    }
 
-    def _report_lacking_outsiders(self, answers: Mapping[Entrant, list[TaskResult]]) -> None:
-        if self.conditions.outsiders and (model := next((e for e in answers if not e.is_function), None)):
-            lacking = Counter(task.dataset for task in answers[model] if task.outsider_novelty is None)
-            for name, count in lacking.items():
-                logger.warning("%s: %d tasks use every class, and so have no outsiders", name, count)
+
+def _settings(tasks: Tasks) -> dict[str, Any]:
+    """The conditions, with each method's image size and noise."""
+    sizes = {each.name: image_size_of(each.method, tasks.conditions.image_size) for each in tasks.methods}
+    settings = asdict(tasks.conditions) | {"image_size": {name: size for name, size in sizes.items() if size}}
+    if tasks.conditions.samples > 1:
+        models = (each for each in tasks.methods if isinstance(each.method, CNAPs))
+        settings["noise"] = {each.name: each.method.noise.to_dict() for each in models}
+    return settings
+
+
+def _summary(
+    answers: Answers, tasks: Tasks, validation: Validation, notes: list[str]
+) -> tuple[Results, dict[str, Any]]:
+    """The results by row, with a row's seeds in one list, and their summary."""
+    answers, fitted = validation.apply(answers)
+    results: dict[str, list] = {}
+    for method, own in answers.items():
+        results.setdefault(method.name, []).extend(own)
+    summary = summarise(results)
+    for each in tasks.methods:
+        marks = {"steps": each.takes_steps and tasks.conditions.steps}
+        marks["pile"] = not each.is_function and tasks.conditions.uses_pile
+        summary["models"][each.name] |= {name: value for name, value in marks.items() if value}
+    answered = by_dataset(answers[tasks.methods[0]])
+    tested = {name: dataset for name, dataset in tasks.datasets.items() if name in answered}
+    notes = [
+        *caveats.benchmark_notes(tasks.methods, list(tested.values())),
+        *validation.notes(fitted),
+        *notes,
+    ]
+    published = caveats.published_rows(tasks.episodes, tested)
+    return results, summary | {"fitted": fitted, "published": published, "notes": list(dict.fromkeys(notes))}

@@ -6,14 +6,19 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from cnaps.compute import ranks
 from cnaps.evaluation.outputs import FILES, OPTIONAL_FILES
 from cnaps.evaluation.results import TaskResult
+from cnaps.features.cache import digest
 from cnaps.storage.journal import Journal, journal_header
 from episodes.identity import differences
 from episodes.outputs import Outputs, is_ours, locked
 
 JOURNAL_FILE = "progress.jsonl"
+
+_SAME_PROBABILITY = 1e-3
 
 
 class Answered(NamedTuple):
@@ -32,8 +37,8 @@ class ReportFolder:
         inputs: What the evaluation reads, and so must not replace.
 
     Attributes:
-        finished: When resuming, the summary of an evaluation here that has nothing left to do.
-        has_old_journal: Whether the journal that is resumed is from before journals recorded their data.
+        reused: The journal's answers to the tasks that `has_answered` was asked about.
+        tasks_digest: Stands for those tasks.
     """
 
     def __init__(
@@ -41,28 +46,27 @@ class ReportFolder:
     ) -> None:
         self.out, self._overwrite, self._resume, self._inputs = out, overwrite, resume, list(inputs)
         self.files = [*FILES, *optional]
-        self._lock = ExitStack()
+        self.reused: list[Answered] = []
+        self.tasks_digest = ""
 
     def __enter__(self) -> Self:
-        try:
-            self.finished: dict[str, Any] | None = ranks.from_first(self._open)
-        except BaseException:
-            self._lock.close()
-            raise
+        with ExitStack() as self._lock:
+            self._finished: dict[str, Any] | None = ranks.from_first(self._open)
+            self._lock = self._lock.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._lock.close()
 
-    def start(self, identity: dict[str, Any], unstable: Iterable[str]) -> list[Answered]:
-        """The answers to go on from. `identity` is all that decides them, apart from the tasks.
+    def start(self, identity: dict[str, Any], unstable: Iterable[str]) -> None:
+        """Open the journal. `identity` is all that decides them, apart from the tasks.
 
         Its `unstable` entries change with the release of cnaps, so an old journal's aren't compared.
         """
         header = ranks.from_first(lambda: journal_header(self.out / JOURNAL_FILE) if self._resume else {})
         before = header.get("identity", identity)
-        self.has_old_journal = "datasets" not in before
-        ignored = {*unstable, "datasets"} if self.has_old_journal else set()
+        self._is_old, self._titles = "datasets" not in before, identity["the list of methods"]
+        ignored = {*unstable, "datasets"} if self._is_old else set()
         now = {name: value for name, value in json.loads(json.dumps(identity)).items() if name not in ignored}
         if header and (changes := differences({"steps": 0, "pile": False} | before, now)):
             raise ValueError(
@@ -71,31 +75,54 @@ class ReportFolder:
             )
         self._journal = Journal(self.out / JOURNAL_FILE, "evaluation", before)
 
-        def earlier() -> list[Answered]:
+        def replayed() -> list[dict[str, Any]]:
             self._journal.resume()
-            return [
-                Answered(tuple(task["key"]), task["digest"], list(map(TaskResult.from_json, task["results"])))
-                for task in self._journal.replay()
-            ]
+            return self._journal.replay()
 
-        return ranks.from_first(earlier) if self._resume else []
+        entries = ranks.from_first(replayed) if self._resume else []
+        self._earlier = {tuple(entry["key"]): entry for entry in entries}
+
+    def has_answered(self, key: tuple[int, int], sign: str, answer: Callable[[], list[TaskResult]]) -> bool:
+        """Whether this task is done already. Call it for each in order, with the task's digest as `sign`.
+
+        An old journal says less about its methods, so their `answer` to each first task must be the same.
+        """
+        self.tasks_digest = digest(self.tasks_digest, sign)
+        if not (entry := self._earlier.pop(key, None)):
+            return bool(self._finished)
+        results = list(map(TaskResult.from_json, entry["results"]))
+        if not sign.startswith(entry["digest"]):  # older releases wrote only its first part
+            raise ValueError(
+                f"can't resume: task {results[0].index} of {results[0].dataset!r} isn't the one that was "
+                "answered before. The data and the tasks' shape must be the same"
+            )
+        if self._is_old and key[1] == 0:
+            for title, before, now in zip(self._titles, results, answer(), strict=True):
+                if np.abs(np.exp(before.log_probs) - np.exp(now.log_probs)).max() > _SAME_PROBABILITY:
+                    raise ValueError(
+                        f"can't resume: an older release began this evaluation, and {title!r} answers "
+                        "differently now. Give the data and settings that it had, finish with that release, "
+                        "or start afresh with --overwrite"
+                    )
+        self.reused.append(Answered(key, sign, results))
+        return True
 
     def record(self, tasks: Iterable[Answered]) -> None:
         entries = (task._asdict() | {"results": [each.to_json() for each in task.results]} for task in tasks)
         ranks.from_first(lambda: self._journal.add(entries))
 
-    def finish(self, digest: str, write: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def finish(self, whole: str, write: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Put the files that `write` makes in place as one set, and give its summary.
 
-        Until then the answers stay on record. `digest` stands for the methods, the settings and the tasks.
+        Until then the answers stay on record. `whole` is a digest of the methods, settings and the tasks.
         """
-        if self.finished:
-            if self.finished.get("digest") != digest or not set(self.files) <= set(self.finished["files"]):
+        if self._finished:
+            if self._finished.get("digest") != whole or not set(self.files) <= set(self._finished["files"]):
                 raise FileExistsError(
                     f"{self.out} holds a finished evaluation with other methods, data, tasks or files, so "
                     "there is nothing to resume: choose another folder, or overwrite it"
                 )
-            return self.finished
+            return self._finished
 
         def write_all() -> dict[str, Any]:
             with self._outputs.together():

@@ -2,51 +2,72 @@
 
 import copy
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
 
 from cnaps.backbones.digests import identity
 from cnaps.baselines import Baseline
+from cnaps.config.settings import Inference
 from cnaps.ensemble import Ensemble
-from cnaps.evaluation.functions import Function, check_signature, names_parameter
 from cnaps.evaluation.results import run_name
 from cnaps.features.cache import digest
 from cnaps.model import CNAPs
 
-Method = CNAPs | Ensemble | Function
+Method = CNAPs | Ensemble | Callable[..., Any]
 Methods = Mapping[str, Method | Sequence[Method]]
 
 
-@dataclass(frozen=True, eq=False)
-class Entrant:
+@dataclass(frozen=True, kw_only=True)
+class Conditions(Inference):
+    """The arguments of `evaluate` that decide how each method is called."""
+
+    outsiders: int
+    names: bool
+    image_size: int | None
+    steps: int
+    pile: bool
+
+    @property
+    def uses_pile(self) -> bool:
+        return self.pile or self.transductive
+
+
+@dataclass(eq=False)
+class NamedMethod:
     """A method under the name of its row. A row of several seeds has as many `runs`.
 
     Attributes:
-        is_baseline: Whether it was named as one, so that it gets a temperature and no gradient steps.
+        is_baseline: Whether it gets a fitted temperature, and no gradient steps.
+        tuned: The settings that validation chose, by dataset. Those under None serve the other datasets.
     """
 
     name: str
     method: Any
-    run: int = 0
-    runs: int = 1
-    is_baseline: bool = False
+    run: int
+    runs: int
+    is_baseline: bool
+    tuned: dict[str | None, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def title(self) -> str:
         return run_name(self.name, self.run, self.runs)
 
-    def with_settings(self, settings: Mapping[str, Any]) -> "Entrant":
-        """With a copy of the baseline that has these attributes."""
-        method = copy.copy(self.method) if settings else self.method
-        for name, value in settings.items():
+    def settings_for(self, dataset: str) -> dict[str, Any]:
+        return self.tuned.get(dataset, self.tuned.get(None, {}))
+
+    def tuned_for(self, dataset: str) -> Any:
+        """The method, or a copy of it with the settings that were chosen for this dataset."""
+        method = copy.copy(self.method) if self.tuned else self.method
+        for name, value in self.settings_for(dataset).items():
             setattr(method, name, value)
-        return replace(self, method=method)
+        return method
 
     @property
     def is_function(self) -> bool:
@@ -55,10 +76,6 @@ class Entrant:
     @property
     def takes_steps(self) -> bool:
         return not (self.is_function or self.is_baseline)
-
-    @property
-    def needs_temperature(self) -> bool:
-        return self.is_baseline or (isinstance(self.method, Baseline) and self.method.needs_temperature)
 
     @property
     def model(self) -> CNAPs | None:
@@ -80,37 +97,65 @@ class Entrant:
     @property
     def reads_names(self) -> bool:
         if self.is_function:
-            return names_parameter(self.method) is not None
-        models = self.method.models if isinstance(self.method, Ensemble) else [self.method]
-        return all(isinstance(m, CNAPs) and m.backbone.has_text and m.head.reads_names for m in models)
+            return "names" in _signature(self.method).parameters
+        return bool(self.models) and all(m.backbone.has_text and m.head.reads_names for m in self.models)
 
 
-def entrants(methods: Methods, names: bool, baselines: Collection[str]) -> list[Entrant]:
+def named_methods(methods: Methods, conditions: Conditions, calibrate: Collection[str]) -> list[NamedMethod]:
     """Each method and seed, checked before any work is done."""
-    if unknown := set(baselines) - methods.keys():
+    if unknown := set(calibrate) - methods.keys():
         raise ValueError(f"calibrate takes a list of the methods' names, and none is {min(unknown)!r}")
-    listed = []
+    named = []
     for name, given in methods.items():
         seeds = given if isinstance(given, list | tuple) else [given]
         if not isinstance(name, str) or not seeds:
             raise ValueError(f"each method needs a text as its name, and at least one seed: {name!r}")
-        listed += [Entrant(name, each, run, len(seeds), name in baselines) for run, each in enumerate(seeds)]
-    if not listed:
+        for run, method in enumerate(seeds):
+            is_baseline = name in calibrate or (isinstance(method, Baseline) and method.needs_temperature)
+            named.append(NamedMethod(name, method, run, len(seeds), is_baseline))
+            _check_callable(named[-1], conditions.names)
+    if not named:
         raise ValueError("there is nothing to evaluate")
-    for entrant in listed:
-        if isinstance(entrant.method, type) or (entrant.is_function and not callable(entrant.method)):
-            raise ValueError(
-                f"{entrant.title!r} must be a model, a baseline that was built, or a function "
-                f"method(support, labels, query), not {entrant.method!r}"
-            )
-        if entrant.is_function:
-            check_signature(entrant.title, entrant.method, names)
-    if names and not any(entrant.reads_names for entrant in listed):
+    if conditions.names and not any(each.reads_names for each in named):
         raise ValueError(
             "none of these methods reads class names: that takes a model such as siglip-base, zero-shot, "
             "tip-adapter, or a function with a parameter `names`"
         )
-    return listed
+    if (conditions.samples > 1 or conditions.uses_pile) and all(each.is_function for each in named):
+        raise ValueError("samples and a pile apply to models, and not to baselines or functions")
+    if conditions.steps and not any(each.takes_steps for each in named):
+        raise ValueError("steps apply to models, and not to frozen heads, baselines or functions")
+    return named
+
+
+def image_size_of(method: Method, default: int | None) -> int | None:
+    """The size at which a method gets its images, where that is known."""
+    model = method.extractor if isinstance(method, Baseline) else method
+    return model.image_size if isinstance(model, CNAPs) else default
+
+
+def _check_callable(named: NamedMethod, names: bool) -> None:
+    if isinstance(named.method, type) or (named.is_function and not callable(named.method)):
+        raise ValueError(
+            f"{named.title!r} must be a model, a baseline that was built, or a function "
+            f"method(support, labels, query), not {named.method!r}"
+        )
+    if not named.is_function:
+        return
+    signature = _signature(named.method)
+    try:
+        signature.bind(None, None, None, **({"names": None} if names and named.reads_names else {}))
+    except TypeError as error:
+        advice = ". For the classes' names, add --names, or names=True in Python" * named.reads_names
+        raise ValueError(
+            f"{named.title!r} must take (support, labels, query), and takes {signature}: {error}{advice}"
+        ) from None
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    """For a module, that of `forward`, unless it has a `__call__` of its own."""
+    is_plain_module = type(function).__call__ is nn.Module.__call__
+    return inspect.signature(function.forward if is_plain_module else function)  # type: ignore[attr-defined]
 
 
 def method_digest(method: Any) -> str:
@@ -123,15 +168,8 @@ def _contents(method: Any) -> list[Tensor | str]:
         return [method_digest(model) for model in method.models]
     if isinstance(method, CNAPs):
         own = [item for item in method.state_dict().items() if not item[0].startswith("backbone.")]
-        parts = method.architecture
-        settings = (
-            parts.adaptation,
-            parts.norm,
-            parts.amounts,
-            method.preprocessing,
-            method.calibration,
-            method.noise,
-        )
+        parts = attrgetter("adaptation", "norm", "amounts")(method.architecture)
+        settings = (*parts, method.preprocessing, method.calibration, method.noise)
         classes = [f"{type(part).__name__}{_settings(vars(part))}" for part in method.children()]
         texts = [type(method).__name__, identity(method.backbone), method.precision, repr(settings), *classes]
         return [*texts, *chain.from_iterable(own)]

@@ -1,6 +1,7 @@
-"""Accuracy intervals, calibration and ranking figures, on plain arrays and in float64."""
+"""Intervals, calibration figures and the paired test, on plain arrays and in float64."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,31 @@ def interval(values: ArrayLike) -> float:
 def t_95(count: int) -> float:
     """The standard errors in half of a 95% interval from so many values. NaN for a single one."""
     return float(stats.t.ppf(0.975, count - 1))
+
+
+def p_value(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> float:
+    """The two-sided t-test of equal mean accuracy, paired by task, with datasets weighed equally.
+
+    Each method has its accuracies [seeds, tasks] on each dataset.
+    On one dataset with one seed each, this is the usual paired t-test. Further datasets, and the spread
+    between a model's seeds, each add their variance, with Welch and Satterthwaite's degrees of freedom.
+    """
+    gaps = [ours.mean(axis=0) - theirs.mean(axis=0) for ours, theirs in zip(first, second, strict=True)]
+    if min(map(len, gaps)) < 2:
+        return 1.0
+    samples = [each / len(gaps) for each in gaps]
+    samples += [seeds for seeds in map(by_seed, (first, second)) if len(seeds) > 1]
+    variances = np.array([sample.var(ddof=1) / len(sample) for sample in samples])
+    gap = abs(float(np.mean([each.mean() for each in gaps])))
+    if variances.sum() < 1e-24:
+        return float(gap < 1e-12)
+    freedom = variances.sum() ** 2 / (variances**2 / [len(sample) - 1 for sample in samples]).sum()
+    return float(2 * stats.t.sf(gap / variances.sum() ** 0.5, freedom))
+
+
+def by_seed(accuracies: Sequence[np.ndarray]) -> np.ndarray:
+    """Each seed's mean accuracy, from accuracies [seeds, tasks] on each dataset."""
+    return np.mean([dataset.mean(axis=1) for dataset in accuracies], axis=0)
 
 
 def nll(log_probs: np.ndarray, labels: np.ndarray) -> float:
@@ -63,12 +89,8 @@ def ece(confidence: np.ndarray, correct: np.ndarray, bins: int = BINS) -> float:
 
 def auroc(negatives: np.ndarray, positives: np.ndarray) -> float:
     """The chance that a positive scores above a negative, with ties counting half."""
-    if np.isnan(negatives).any() or np.isnan(positives).any():
-        return math.nan
-    ordered = np.sort(negatives)
-    below = np.searchsorted(ordered, positives, side="left")
-    not_above = np.searchsorted(ordered, positives, side="right")
-    return float((below + not_above).mean()) / (2 * len(negatives))
+    wins = stats.mannwhitneyu(positives, negatives, method="asymptotic").statistic
+    return float(wins) / (len(positives) * len(negatives))
 
 
 def risk_at(coverage: np.ndarray, confidence: np.ndarray, correct: np.ndarray) -> np.ndarray:

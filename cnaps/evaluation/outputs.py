@@ -12,14 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from cnaps.evaluation import metrics
-from cnaps.evaluation.paper import markdown_text, results_table
-from cnaps.evaluation.pdf import render_pdf
+from cnaps.evaluation import charts, metrics
 from cnaps.evaluation.report import render_report
 from cnaps.evaluation.results import Results, TaskResult, by_dataset, by_run, run_name
-from cnaps.evaluation.scores import task_figures
-from cnaps.evaluation.summary import without_nan
-from cnaps.evaluation.tables import printable
+from cnaps.evaluation.summary import task_figures, without_nan
+from cnaps.evaluation.tables import markdown_text, printable, results_table
 from cnaps.evaluation.task_list import ImageNames
 from cnaps.storage.spreadsheet import as_text, open_csv
 from episodes import Dataset
@@ -39,8 +36,8 @@ _NOTE = (
 _LIBRARIES = "cnaps torch torchvision timm transformers numpy pillow scikit-learn learn2learn"
 
 
-def optional_files(paper: bool, probabilities: bool, task_list: bool = False) -> list[str]:
-    return [*PAPER_FILES] * paper + [PROBABILITIES_FILE] * probabilities + [TASK_LIST_FILE] * task_list
+def optional_files(paper: bool, probabilities: bool, save_tasks: bool) -> list[str]:
+    return [*PAPER_FILES] * paper + [PROBABILITIES_FILE] * probabilities + [TASK_LIST_FILE] * save_tasks
 
 
 def write_outputs(
@@ -87,7 +84,7 @@ def write_outputs(
             file.writelines(texts[name]())
     if "charts.pdf" in files:
         with atomic_path(out / "charts.pdf") as partial:
-            partial.write_bytes(render_pdf(results))
+            partial.write_bytes(charts.pdf(results))
     return summary
 
 
@@ -127,13 +124,7 @@ def _probabilities(results: Results, names: Mapping[str, ImageNames]) -> Iterato
 def _row(model: str, task: TaskResult) -> list[str | int]:
     shots = task.shots.tolist()
     figures = task_figures(task) | {"ece": metrics.ece(task.confidence, task.correct)}
-    return [
-        as_text(model),
-        as_text(task.dataset),
-        task.index,
-        task.way,
-        shots[0] if len(set(shots)) == 1 else " ".join(map(str, shots)),
-        sum(shots),
-        len(task.labels),
-        *(f"{figures[key]:.10g}" for key in ("accuracy", "nll", "brier", "ece")),
-    ]
+    listed = shots[0] if len(set(shots)) == 1 else " ".join(map(str, shots))
+    sizes = [task.index, task.way, listed, sum(shots), len(task.labels)]
+    values = (f"{figures[key]:.10g}" for key in ("accuracy", "nll", "brier", "ece"))
+    return [as_text(model), as_text(task.dataset), *sizes, *values]

@@ -2,10 +2,8 @@
 
 import base64
 import functools
-import heapq
 import io
 import json
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,11 +14,10 @@ from cnaps.evaluation import charts, metrics
 from cnaps.evaluation.results import Results, TaskResult, by_curve, by_dataset, pooled
 from cnaps.evaluation.tables import columns, marks
 from cnaps.evaluation.task_list import ImageNames
+from episodes.errors import log
 
 _MISTAKES = 6
 _THUMBNAIL = 128
-
-logger = logging.getLogger(__name__)
 
 
 class Mistake(NamedTuple):
@@ -41,6 +38,7 @@ def render_report(results: Results, summary: dict[str, Any], images: Mapping[str
     models = summary["models"]
     rows = [row for model in models.values() for row in model["datasets"].values()]
     ways = {name: {task.way for task in tasks[0]} for name, tasks in datasets.items()}
+    fitted = {"fitted": summary["fitted"]} if summary["fitted"] else {}
     curves = [by_curve(tasks) for tasks in results.values()]
 
     def draw(chart: charts.Chart, dataset: str) -> str:
@@ -70,9 +68,7 @@ def render_report(results: Results, summary: dict[str, Any], images: Mapping[str
         bins=metrics.BINS,
         binned={name: [metrics.reliability(*pooled(t)) for t in tasks] for name, tasks in datasets.items()},
         mistakes={m: {name: _mistakes(groups[name]) for name in datasets} for m, groups in grouped.items()},
-        settings=list(
-            _flatten(summary["settings"] | ({"fitted": summary["fitted"]} if summary["fitted"] else {}))
-        ),
+        settings=list(_flatten(summary["settings"] | fitted)),
         published=summary["published"],
         notes=summary["notes"],
         marks=marks,
@@ -86,27 +82,15 @@ def render_report(results: Results, summary: dict[str, Any], images: Mapping[str
 
 def _mistakes(tasks: Sequence[TaskResult]) -> list[Mistake]:
     """The most confident wrong answers, with no image twice although tasks share their images."""
-    worst: dict[Any, Mistake] = {}
-    peaks = [(task.confidence[~task.correct].max(initial=0), task) for task in tasks]
-    for peak, task in sorted(peaks, key=lambda pair: -pair[0]):
-        if sum(mistake.confidence > peak for mistake in worst.values()) >= _MISTAKES:
-            break
-        confidence, predicted = task.confidence, task.log_probs.argmax(axis=1)
+    wrong: list[tuple] = []
+    for task in tasks:
         # Confidence often rounds to exactly 1, and the margin then decides.
-        margin = task.log_probs.max(axis=1) - task.log_probs[np.arange(len(task.labels)), task.labels]
-        order = np.lexsort((-margin, -confidence))
-        for query in order[~task.correct[order]][:_MISTAKES]:
-            mistake = Mistake(
-                float(confidence[query]),
-                float(margin[query]),
-                task.index,
-                task.query_ids.item(query),
-                task.classes[predicted[query]],
-                task.classes[task.labels[query]],
-            )
-            worst[mistake.image] = max(mistake, worst.get(mistake.image, mistake))
-        worst = {mistake.image: mistake for mistake in heapq.nlargest(_MISTAKES, worst.values())}
-    return list(worst.values())
+        margin, names = task.log_probs.max(axis=1) - task.true_log_probs, np.array(task.classes, object)
+        where = np.full(len(margin), task.index), task.query_ids
+        fields = task.confidence, margin, *where, names[task.log_probs.argmax(axis=1)], names[task.labels]
+        wrong += zip(*(each[~task.correct].tolist() for each in fields), strict=True)
+    worst = {mistake.image: mistake for mistake in map(Mistake._make, sorted(wrong))}
+    return sorted(worst.values(), reverse=True)[:_MISTAKES]
 
 
 def _thumbnail(images: Mapping[str, ImageNames], dataset: str, image_id: Any) -> str | None:
@@ -115,7 +99,7 @@ def _thumbnail(images: Mapping[str, ImageNames], dataset: str, image_id: Any) ->
     try:
         image = images[dataset].dataset[image_id][0].convert("RGB")
     except (OSError, ValueError) as error:
-        logger.warning("The report leaves out image %s of %r: %s", image_id, dataset, error)
+        log.warning("The report leaves out image %s of %r: %s", image_id, dataset, error)
         return None
     image.thumbnail((_THUMBNAIL, _THUMBNAIL))
     buffer = io.BytesIO()

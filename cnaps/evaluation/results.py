@@ -67,6 +67,10 @@ class TaskResult:
     def way(self) -> int:
         return len(self.classes)
 
+    @property
+    def true_log_probs(self) -> np.ndarray:
+        return self.log_probs[np.arange(len(self.labels)), self.labels]
+
     @cached_property
     def confidence(self) -> np.ndarray:
         """The probability of each query's top class, [queries]."""
@@ -117,11 +121,8 @@ def pooled(tasks: Sequence[TaskResult]) -> tuple[np.ndarray, np.ndarray]:
 def _encoded(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return value
-    return {
-        "dtype": value.dtype.str,
-        "shape": value.shape,
-        "data": base64.b64encode(value.tobytes()).decode(),
-    }
+    data = base64.b64encode(value.tobytes()).decode()
+    return {"dtype": value.dtype.str, "shape": value.shape, "data": data}
 
 
 def _decoded(value: Any) -> Any:

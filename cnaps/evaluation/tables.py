@@ -1,10 +1,30 @@
-"""How figures are shown, and the summary as a table for the terminal."""
+"""The summary as a table: for the terminal, and in LaTeX and Markdown."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from statistics import fmean
+from typing import Any, Literal, NamedTuple
+
+from tabulate import tabulate
 
 from episodes.errors import counted
+
+_IN_PAPERS = ("ece", "nll", "novelty_auroc", "seconds", "rank")
+_LATEX_ESCAPES = {character: f"\\{character}" for character in "#$%&_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    # The default font encoding has other glyphs in these places.
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    "`": r"\textasciigrave{}",
+    # At the start of a row, `\\` and the rules would take these for their own arguments.
+    "[": "{[}",
+    "*": "{*}",
+}
 
 
 class Column(NamedTuple):
@@ -24,9 +44,12 @@ class Column(NamedTuple):
         half = row.get(f"{self.key}_interval")
         return "" if half is None else f"± {half * self.scale:.{self.digits}f}"
 
+    def cell(self, row: dict[str, Any], signed: bool = False) -> str:
+        return f"{self.value(row, signed)} {self.interval(row)}".rstrip()
+
 
 COLUMNS = (
-    Column("accuracy", "Accuracy %", 100, 1),
+    _ACCURACY := Column("accuracy", "Accuracy %", 100, 1),
     Column("ece", "ECE %", 100, 1),
     Column("nll", "NLL", 1, 3),
     Column("brier", "Brier", 1, 3),
@@ -55,35 +78,88 @@ def format_table(summary: dict[str, Any]) -> str:
     """The summary as text: a table for each model, with a row for each dataset."""
     tables = []
     for model, entry in summary["models"].items():
-        rows = list(entry["datasets"].items())
-        if len(rows) > 1:
-            rows.append(("mean", entry["mean"]))
-        shown = columns([row for _, row in rows])
-        cells = [["Dataset", "Tasks", *(column.title for column in shown)]]
-        for name, row in rows:
-            cells.append([printable(name), str(row["tasks"]), *(_cell(column, row) for column in shown)])
-        title = printable(model) + marks(entry)
-        if "difference" in entry["mean"]:
-            title += f"  (gain: accuracy points over {printable(summary['baseline'])}, paired by task)"
-            cells[0].insert(3, "Gain")
-            for line, (_, row) in zip(cells[1:], rows, strict=True):
-                line.insert(3, _cell(COLUMNS[0], row["difference"], signed=True))
-        tables.append("\n".join([title, *_align(cells)]))
+        rows = [*entry["datasets"].items(), *[("mean", entry["mean"])] * (len(entry["datasets"]) > 1)]
+        title, figures = printable(model) + marks(entry), [row for _, row in rows]
+        cells = {
+            "Dataset": [printable(name) for name, _ in rows],
+            "Tasks": [str(r["tasks"]) for r in figures],
+        }
+        for column in columns(figures):
+            cells[column.title] = list(map(column.cell, figures))
+            if column is _ACCURACY and "difference" in entry["mean"]:
+                cells["Gain"] = [column.cell(row["difference"], signed=True) for row in figures]
+                title += f"  (gain: accuracy points over {printable(summary['baseline'])}, paired by task)"
+        tables.append(f"{title}\n{_table(list(cells), list(zip(*cells.values(), strict=True)), 'simple')}")
     if published := summary.get("published"):
-        names = list(dict.fromkeys(name for rows in published.values() for name in rows))
-        cells = [["Dataset", *published]]
-        cells += [
-            [name, *(_cell(COLUMNS[0], rows.get(name, {})) for rows in published.values())] for name in names
+        names = dict.fromkeys(name for each in published.values() for name in each)
+        lines = [
+            [name, *(_ACCURACY.cell(each.get(name, {})) for each in published.values())] for name in names
         ]
-        tables.append(
-            "\n".join(["Published accuracy %, on the papers' own draws of such tasks", *_align(cells)])
-        )
+        table = _table(["Dataset", *published], lines, "simple")
+        tables.append(f"Published accuracy %, on the papers' own draws of such tasks\n{table}")
     notes = "\n".join(map(printable, summary.get("notes", ())))
     return "\n\n".join(filter(None, [*tables, notes]))
 
 
-def _cell(column: Column, row: dict[str, Any], signed: bool = False) -> str:
-    return f"{column.value(row, signed)} {column.interval(row)}".rstrip()
+def results_table(summary: dict[str, Any], format: Literal["latex", "markdown"] = "latex") -> str:
+    """The results as a table, with a row for each method and a column for each dataset.
+
+    It has each dataset's accuracy in percent ± its 95% interval, and the other figures' means over datasets.
+    Bold marks the most accurate method and those that a paired test can't tell from it. On a benchmark,
+    published rows follow.
+
+    Args:
+        summary: What `evaluate` returned, or the content of a summary.json.
+        format: "latex" for a `tabular` that needs the booktabs package, or "markdown".
+
+    Returns:
+        The table's text, with the names escaped.
+
+    Raises:
+        ValueError: If the format is unknown.
+
+    Examples:
+        >>> from cnaps.evaluation import evaluate, results_table
+        >>> from episodes import Episodes, open_dataset
+        >>> tasks = Episodes(open_dataset("birds", "test"), way=2, shot=1, query=1, length=2)
+        >>> summary = evaluate({"chance": lambda support, labels, query: [[0.5, 0.5]] * 2}, tasks)
+        >>> print(results_table(summary, "markdown"))
+        | Method   |      birds |   ECE % |   NLL |   s/task |
+        |:---------|-----------:|--------:|------:|---------:|
+        | chance   | 50.0 ± 0.0 |     0.0 | 0.693 |    ... |
+    """
+    if format not in ("latex", "markdown"):
+        raise ValueError(f"unknown format {format!r}: choose from latex, markdown")
+    text, bold, sign = (
+        (_latex_text, r"\textbf{%s}", r"$\pm$") if format == "latex" else (markdown_text, "**%s**", "±")
+    )
+    entries = summary["models"]
+    datasets = list(next(iter(entries.values()))["datasets"])
+    others = [each for each in columns([e["mean"] for e in entries.values()]) if each.key in _IN_PAPERS]
+
+    def accuracy(row: dict[str, Any]) -> str:
+        value = (bold if row.get("best") else "%s") % _ACCURACY.value(row)
+        return f"{value} {_ACCURACY.interval(row).replace('±', sign)}".rstrip()
+
+    def line(name: str, rows: dict[str, Any], mean: dict[str, Any]) -> list[str]:
+        shown = [rows.get(dataset, {}) for dataset in datasets] + [mean] * (len(datasets) > 1)
+        return [text(name), *map(accuracy, shown), *(column.value(mean) for column in others)]
+
+    lines = [line(name + marks(entry), entry["datasets"], entry["mean"]) for name, entry in entries.items()]
+    for name, rows in summary.get("published", {}).items():
+        mean = {"accuracy": fmean(row["accuracy"] for row in rows.values())}
+        lines.append(line(f"Published: {name}", rows, mean if len(rows) == len(datasets) else {}))
+    titles = ["Method", *datasets, *["Mean"] * (len(datasets) > 1), *(column.title for column in others)]
+    table = _table(list(map(text, titles)), lines, "latex_raw" if format == "latex" else "pipe")
+    # tabulate's own booktabs format would escape the bold figures.
+    for rule in (r"\toprule", r"\midrule", r"\bottomrule") if format == "latex" else ():
+        table = table.replace(r"\hline", rule, 1)
+    return f"{table}\n"
+
+
+def _table(titles: list[str], lines: Sequence[Sequence[str]], style: str) -> str:
+    sides = ["left"] + ["right"] * (len(titles) - 1)
+    return tabulate(lines, titles, style, disable_numparse=True, colalign=sides)
 
 
 def printable(name: str) -> str:
@@ -91,18 +167,10 @@ def printable(name: str) -> str:
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in name)
 
 
-def _width(text: str) -> int:
-    """Terminal cells that the text takes: two for a wide character, none for a combining one."""
-    spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me", "Cf"))
-    return sum(2 if unicodedata.east_asian_width(c) in ("W", "F") else 1 for c in spacing)
+def _latex_text(text: str) -> str:
+    escaped = printable(text).translate(str.maketrans(_LATEX_ESCAPES))
+    return re.sub(r"([-',])(?=\1)", r"\1{}", escaped)  # two of these would join into a dash or a quote
 
 
-def _align(cells: list[list[str]]) -> list[str]:
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    lines = []
-    for row in cells:
-        pads = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
-        figures = (pad + cell for pad, cell in zip(pads[1:], row[1:], strict=True))
-        lines.append("  ".join([row[0] + pads[0], *figures]))
-    lines.insert(1, "  ".join("-" * width for width in widths))
-    return lines
+def markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", printable(text))

@@ -37,12 +37,16 @@ def save_tasks(episodes: Episodes | Sequence[Episodes], path: str | os.PathLike[
         >>> save_tasks(Episodes(open_dataset("birds", "test"), 3, 1, 2, length=4), "tasks.json")
     """
     groups = episodes if isinstance(episodes, Sequence) else [episodes]
-    if not all(isinstance(each, Episodes) and each.transform is None for each in groups):
-        raise ValueError("a task list names a dataset's images, so it takes Episodes without augmentation")
+    check_listable(groups)
     entries = [entry for each in groups for entry in _entries(each)]
     with atomic_path(Path(path).expanduser()) as unfinished, unfinished.open("w", encoding="ascii") as file:
         json.dump({"format": "tasks", "format_version": FORMAT_VERSION, "datasets": entries}, file)
         file.write("\n")
+
+
+def check_listable(groups: Sequence[Any]) -> None:
+    if not all(isinstance(each, Episodes) and each.transform is None for each in groups):
+        raise ValueError("a task list names a dataset's images, so it takes Episodes without augmentation")
 
 
 def load_tasks(
@@ -111,7 +115,7 @@ def _entries(episodes: Episodes) -> Iterator[dict[str, Any]]:
     check_finite(episodes, "saved")
     plans = [episodes.plan(index) for index in range(len(episodes))]
     for number, dataset in enumerate(episodes.datasets):
-        names = ImageNames(dataset)
+        names, own = ImageNames(dataset), [plan for plan in plans if plan.dataset == number]
         tasks = [
             {
                 "index": plan.index,
@@ -121,12 +125,9 @@ def _entries(episodes: Episodes) -> Iterator[dict[str, Any]]:
                 "query": [names[image] for image in plan.query_ids],
                 "query_labels": plan.query_labels.tolist(),
             }
-            for plan in plans
-            if plan.dataset == number
+            for plan in own
         ]
-        used = {
-            int(i) for plan in plans if plan.dataset == number for i in (*plan.support_ids, *plan.query_ids)
-        }
+        used = {int(image) for plan in own for image in (*plan.support_ids, *plan.query_ids)}
         signs = {names[image]: image_sign(dataset, image) for image in sorted(used)}
         yield {"name": dataset.name, "split": dataset.split, "tasks": tasks, "signs": signs}
 
@@ -169,11 +170,9 @@ class _Finder:
                 raise ValueError(f"task {index} needs {side} images, each with a label below {len(classes)}")
             ids = [self._image(class_ids[label], name) for name, label in zip(names, labels, strict=True)]
             arrays += [np.array(ids, np.int64), np.array(labels, np.int64)]
-        support, support_labels, query, query_labels = arrays
-        self._check_apart(index, support, query)
-        return Plan(
-            dataset, np.array(class_ids, np.int64), support, support_labels, query, query_labels, index
-        )
+        plan = Plan(dataset, np.array(class_ids, np.int64), *arrays, index=index)  # type: ignore[misc]
+        self._check_apart(index, plan.support_ids, plan.query_ids)
+        return plan
 
     def _check_apart(self, index: int, support: np.ndarray, query: np.ndarray) -> None:
         known, asked = linked([(self._dataset, support), (self._dataset, query)])

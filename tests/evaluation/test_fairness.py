@@ -95,15 +95,22 @@ def test_published_rows_and_caveats_stand_beside_a_benchmark(model, write_classe
     summary = evaluate(
         model, benchmark("mini-imagenet", tmp_path, shot=5, length=1), tmp_path / "out", paper=True
     )
-    assert "| Published: ProtoNet, Conv-4 (Snell et al. 2017) | 68.2 ± 0.7 |" in results_table(
-        summary, "markdown"
-    )
+    table = " ".join(results_table(summary, "markdown").split())
+    assert "| Published: ProtoNet, Conv-4 (Snell et al. 2017) | 68.2 ± 0.7 |" in table
     for name in ("table.md", "table.tex", "report.html"):
         text = (tmp_path / "out" / name).read_text()
         assert "68.2" in text and "differs from the published" in text and "includes ImageNet" in text
     assert not evaluate(model, benchmark("mini-imagenet", tmp_path, way=3, length=1))["published"]
     own_copy = Episodes(open_dataset(tmp_path / "mini-imagenet" / "test"), 2, 1, 1, length=1)
     assert "ImageNet holds the classes" in evaluate(model, own_copy)["notes"][0]
+
+
+def test_a_shipped_model_is_said_to_have_seen_cifar_under_any_title(write_classes, tmp_path):
+    tasks = Episodes(open_dataset(write_classes(tmp_path / "fc100", "ab", 2)), 2, 1, 1, length=1)
+    shipped = CNAPs.pretrained("resnet18")
+    shipped.image_size = 32
+    notes = evaluate({"ours": shipped, "untrained": CNAPs(shipped.backbone, image_size=32)}, tasks)["notes"]
+    assert any(note.startswith("The meta-training of ours used classes of CIFAR-100") for note in notes)
 
 
 def test_a_fixed_test_gives_a_row_for_each_shot_and_embeds_its_queries_once(model, tiny_resnet, tmp_path):

@@ -26,8 +26,8 @@ def test_frozen_methods_embed_each_image_once_and_answer_the_same(
     prototype = CNAPs(ridge.backbone, "none", "prototype", image_size=24)
     models = {"ridge": ridge, "prototype": prototype, "simpleshot": SimpleShot(ridge, temperature=0.1)}
     if is_tight:
-        monkeypatch.setattr("cnaps.evaluation.inputs.FEATURE_BYTES", 4 * 40 * ridge.backbone.width)
-        monkeypatch.setattr("cnaps.evaluation.inputs.PIXEL_BYTES", 20_000)
+        monkeypatch.setattr("cnaps.evaluation.tasks.FEATURE_BYTES", 4 * 40 * ridge.backbone.width)
+        monkeypatch.setattr("cnaps.evaluation.tasks.PIXEL_BYTES", 20_000)
     batches = []
     ridge.backbone.net.conv1.register_forward_hook(lambda _, inputs, __: batches.append(len(inputs[0])))
     evaluate(models, tasks, tmp_path / "cached", probabilities=True)
@@ -126,7 +126,7 @@ def test_steps_the_pile_and_groups_reach_the_models_and_mark_their_rows(
     direct = model.adapt(task.support, task.support_labels, pile=task.query, **ours).predict(task.query)
     nll = -direct.log_probs[range(9), task.query_labels].mean().item()
     assert summary["models"]["ours"]["mean"]["nll"] == pytest.approx(nll, abs=1e-4)
-    titles = [line.split(" | ")[0] for line in results_table(summary, "markdown").splitlines()[2:]]
+    titles = [line.split(" | ")[0].rstrip() for line in results_table(summary, "markdown").splitlines()[2:]]
     assert titles == [
         "| frozen (queries as the pile)",
         "| ours (1 step, queries as the pile)",

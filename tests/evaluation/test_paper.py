@@ -11,7 +11,7 @@ import pytest
 import torch
 from scipy import stats
 
-from cnaps.evaluation import evaluate, load_tasks, ranking, results_table, save_tasks
+from cnaps.evaluation import evaluate, load_tasks, metrics, results_table, save_tasks
 from episodes import Episodes, open_dataset
 from tests.evaluation.scripted import answers, scripted
 
@@ -25,7 +25,7 @@ def test_the_test_on_one_dataset_is_the_paired_t_test(count):
     rng = np.random.default_rng(count)
     first, second = rng.random((2, 1, count))
     expected = stats.ttest_rel(first[0], second[0]).pvalue
-    assert ranking.p_value([first], [second]) == pytest.approx(expected, abs=1e-5)
+    assert metrics.p_value([first], [second]) == pytest.approx(expected, abs=1e-5)
 
 
 def test_ties_with_the_best_are_bold_and_ranks_are_averaged():
@@ -36,7 +36,7 @@ def test_ties_with_the_best_are_bold_and_ranks_are_averaged():
             "best": results([5, 7, 9, 5]) + results([5, 5, 5, 5], "cars"),
         }
     )
-    rows = [line.strip("| ").split(" | ") for line in results_table(summary, "markdown").splitlines()]
+    rows = [re.split(r" *\| *", line)[1:-1] for line in results_table(summary, "markdown").splitlines()]
     assert rows[0] == ["Method", "birds", "cars", "Mean", "ECE %", "NLL", "s/task", "Rank"]
     # Its interval overlaps the best one's, but it is behind in every task.
     assert rows[2][1] == "52.5 ± 35.3"

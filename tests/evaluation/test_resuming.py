@@ -7,7 +7,7 @@ import pytest
 
 from cnaps import CNAPs
 from cnaps.baselines import SimpleShot
-from cnaps.evaluation import evaluate
+from cnaps.evaluation import evaluate, load_tasks
 from episodes import Episodes, open_dataset
 from episodes.outputs import locked
 
@@ -116,6 +116,16 @@ def test_a_users_file_is_never_replaced(by_pixels, tasks, tmp_path, name):
     with pytest.raises(FileExistsError, match=name):
         evaluate(by_pixels, tasks, tmp_path, paper=True)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_python_can_keep_an_earlier_evaluation_and_save_its_tasks(by_pixels, tasks, tmp_path):
+    with pytest.raises(ValueError, match="takes Episodes"):
+        evaluate(by_pixels, list(tasks), tmp_path, save_tasks=True)
+    summary = evaluate(by_pixels, tasks, tmp_path, save_tasks=True, settings={"rate": 3})
+    assert summary["settings"]["rate"] == 3
+    assert len(load_tasks(tmp_path / "tasks.json", tasks.datasets)) == 6
+    with pytest.raises(FileExistsError, match="already exists"):
+        evaluate(by_pixels, tasks, tmp_path, overwrite=False)
 
 
 def test_two_evaluations_do_not_share_a_folder(by_pixels, tasks, tmp_path):
