@@ -5,6 +5,7 @@ import sys
 import time
 from functools import partial
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -54,14 +55,15 @@ def answer_all(tasks: Tasks, title: str, folder: ReportFolder | None = None) -> 
                 if folder and folder.has_answered(task.key, digest, partial(answer, task)):
                     continue
                 if ranks.is_mine(number):
-                    mine.append(Answered(task.key, digest, answer(task)))
+                    mine.append((task.key, digest, answer(task)))
             answered += (new := ranks.gathered(mine))
             if folder and new:
                 folder.record(new)
     places = {name: place for place, name in enumerate(tasks.datasets)}
     answered += folder.reused if folder else []
-    answered.sort(key=lambda task: (places.get(task.results[0].dataset, 0), task.key))
-    return {each: [task.results[n] for task in answered] for n, each in enumerate(tasks.methods)}
+    by_key = [results for *_, results in sorted(answered, key=itemgetter(0))]
+    by_key.sort(key=lambda results: places.get(results[0].dataset, 0))
+    return {each: [results[n] for results in by_key] for n, each in enumerate(tasks.methods)}
 
 
 def _answer(named: NamedMethod, task: LazyTask, conditions: Conditions) -> TaskResult:

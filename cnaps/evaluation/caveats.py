@@ -28,7 +28,7 @@ def unfinished_runs(methods: Sequence[NamedMethod], is_allowed: bool) -> Iterato
             if not is_allowed:
                 raise ValueError(
                     f"{each.title!r} is from an unfinished run, so it is uncalibrated and may be untrained. "
-                    "Finish it with train --resume, or add --allow_unfinished (allow_unfinished=True in Python)"
+                    "Finish it with train --resume, or add --allow_unfinished (in Python, as an argument)"
                 )
             yield f"{each.title!r} is from an unfinished run."
 

@@ -71,10 +71,11 @@ def svg(chart: Chart, models: Models) -> bytes:
 def pdf(results: Results) -> bytes:
     """Every chart on a page of its own, with a title and a legend."""
     buffer = io.BytesIO()
+    each_page = ((chart, *item) for chart, own in charted(results).items() for item in own.items())
     with PdfPages(buffer, metadata={"Creator": "cnaps evaluate", "CreationDate": None}) as pages:
         handles = [Line2D([], [], color=colour) for colour in colours(len(results))]
         labels = [_drawable(model) for model in results]
-        for dataset, chart, models in _pages(results):
+        for chart, dataset, models in each_page:
             figure = chart(models)
             figure.text(0.575, 1, _drawable(dataset), ha="center", va="bottom", parse_math=False)
             # The names go in afterwards, since a legend drops those that start with an underscore.
@@ -87,14 +88,16 @@ def pdf(results: Results) -> bytes:
     return buffer.getvalue()
 
 
-def _pages(results: Results) -> Iterator[tuple[str, Chart, Models]]:
-    grouped, curves = ([group(tasks) for tasks in results.values()] for group in (by_dataset, by_curve))
-    for name, tasks in grouped[0].items():
-        by_way = [by_way] * (len({task.way for task in tasks}) > 1)
-        for chart in (reliability, spread, risk_coverage, *by_way):
-            yield name, chart, [each[name] for each in grouped]
-    for name in curves[0]:
-        yield name, by_shot, [each[name] for each in curves]
+def charted(results: Results) -> dict[Chart, dict[str, Models]]:
+    """For each chart, the datasets that it suits. Shot and way are charted only where they vary."""
+
+    def grouped(group: Callable) -> dict[str, Models]:
+        groups = list(map(group, results.values()))
+        return {name: [each[name] for each in groups] for name in groups[0]}
+
+    every = grouped(by_dataset)
+    ways = {name: models for name, models in every.items() if len({task.way for task in models[0]}) > 1}
+    return {reliability: every, spread: every, risk_coverage: every, by_way: ways, by_shot: grouped(by_curve)}
 
 
 def _drawable(name: str) -> str:
@@ -163,16 +166,13 @@ def by_shot(models: Models) -> Figure:
     """The accuracy of queries against the number of support images of their true class."""
     figure, axes = _figure(2.0)
     axes.set_xscale("log", base=2)
+    axes.set_xlabel("Shots of the true class")
     for tasks, colour in _coloured(models):
         shots = np.concatenate([task.shots[task.labels] for task in tasks]).clip(min=1)
         groups = shots if len(np.unique(shots)) <= 10 else np.ceil(np.log2(shots))
-        x, y = _group_means(groups, shots, pooled(tasks)[1])
-        axes.plot(x, 100 * y, "o-", color=colour, clip_on=False)
-    powers = int(np.ceil(np.log2(x.max())))
-    ticks = 2 ** np.arange(0, powers + 1, 1 + powers // 6)
-    axes.set_xticks(ticks, [str(tick) for tick in ticks])
+        _plot_means(axes, groups, shots, pooled(tasks)[1], colour)
+    axes.xaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
-    axes.set(xlabel="Shots of the true class", ylabel="Accuracy %", ylim=(0, 100), yticks=_PERCENT)
     return figure
 
 
@@ -182,16 +182,17 @@ def by_way(models: Models) -> Figure:
     for tasks, colour in _coloured(models):
         ways = np.array([task.way for task in tasks])
         groups = (ways - ways.min()) // (1 + np.ptp(ways) // 10)
-        x, y = _group_means(groups, ways, np.array([task.correct.mean() for task in tasks]))
-        axes.plot(x, 100 * y, "o-", color=colour, clip_on=False)
+        _plot_means(axes, groups, ways, np.array([task.correct.mean() for task in tasks]), colour)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
-    axes.set(xlabel="Way", ylabel="Accuracy %", ylim=(0, 100), yticks=_PERCENT)
+    axes.set_xlabel("Way")
     return figure
 
 
-def _group_means(groups: np.ndarray, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _plot_means(axes: Axes, groups: np.ndarray, x: np.ndarray, accuracy: np.ndarray, colour: str) -> None:
     _, which, counts = np.unique(groups, return_inverse=True, return_counts=True)
-    return np.bincount(which, x) / counts, np.bincount(which, y) / counts
+    means = np.bincount(which, x) / counts, 100 * np.bincount(which, accuracy) / counts
+    axes.plot(*means, "o-", color=colour, clip_on=False)
+    axes.set(ylabel="Accuracy %", ylim=(0, 100), yticks=_PERCENT)
 
 
 def _coloured(models: Models) -> Iterator[tuple[Sequence[TaskResult], str]]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,13 +20,8 @@ JOURNAL_FILE = "progress.jsonl"
 
 _SAME_PROBABILITY = 1e-3
 
-
-class Answered(NamedTuple):
-    """A task's place in the evaluation, a digest of what it holds, and each method's result."""
-
-    key: tuple[int, int]
-    digest: str
-    results: list[TaskResult]
+Answered = tuple[tuple[int, int], str, list[TaskResult]]
+"""A task's key, its digest, and each method's result."""
 
 
 class ReportFolder:
@@ -104,11 +99,11 @@ class ReportFolder:
                         "differently now. Give the data and settings that it had, finish with that release, "
                         "or start afresh with --overwrite"
                     )
-        self.reused.append(Answered(key, sign, results))
+        self.reused.append((key, sign, results))
         return True
 
     def record(self, tasks: Iterable[Answered]) -> None:
-        entries = (task._asdict() | {"results": [each.to_json() for each in task.results]} for task in tasks)
+        entries = ({"key": k, "digest": d, "results": [r.to_json() for r in own]} for k, d, own in tasks)
         ranks.from_first(lambda: self._journal.add(entries))
 
     def finish(self, whole: str, write: Callable[[], dict[str, Any]]) -> dict[str, Any]:

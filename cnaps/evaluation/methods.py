@@ -80,8 +80,7 @@ class NamedMethod:
     @property
     def model(self) -> CNAPs | None:
         """The one model that reads the method's images, if that is known."""
-        model = self.method.extractor if isinstance(self.method, Baseline) else self.method
-        return model if isinstance(model, CNAPs) else None
+        return _model_of(self.method)
 
     @property
     def models(self) -> list[CNAPs]:
@@ -130,8 +129,12 @@ def named_methods(methods: Methods, conditions: Conditions, calibrate: Collectio
 
 def image_size_of(method: Method, default: int | None) -> int | None:
     """The size at which a method gets its images, where that is known."""
+    return model.image_size if (model := _model_of(method)) else default
+
+
+def _model_of(method: Method) -> CNAPs | None:
     model = method.extractor if isinstance(method, Baseline) else method
-    return model.image_size if isinstance(model, CNAPs) else default
+    return model if isinstance(model, CNAPs) else None
 
 
 def _check_callable(named: NamedMethod, names: bool) -> None:

@@ -3,15 +3,15 @@
 import base64
 import functools
 import io
-import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
+import yaml
 
 from cnaps.evaluation import charts, metrics
-from cnaps.evaluation.results import Results, TaskResult, by_curve, by_dataset, pooled
+from cnaps.evaluation.results import Results, TaskResult, pooled
 from cnaps.evaluation.tables import columns, marks
 from cnaps.evaluation.task_list import ImageNames
 from episodes.errors import log
@@ -33,18 +33,10 @@ class Mistake(NamedTuple):
 
 def render_report(results: Results, summary: dict[str, Any], images: Mapping[str, ImageNames]) -> str:
     """The page for these results and their summary. Datasets in `images` get pictures and file names."""
-    grouped = {model: by_dataset(tasks) for model, tasks in results.items()}
-    datasets = {name: [tasks[name] for tasks in grouped.values()] for name in next(iter(grouped.values()))}
-    models = summary["models"]
+    shown, models = charts.charted(results), summary["models"]
+    datasets, tasks = shown[charts.reliability], next(iter(results.values()))
     rows = [row for model in models.values() for row in model["datasets"].values()]
-    ways = {name: {task.way for task in tasks[0]} for name, tasks in datasets.items()}
-    fitted = {"fitted": summary["fitted"]} if summary["fitted"] else {}
-    curves = [by_curve(tasks) for tasks in results.values()]
-
-    def draw(chart: charts.Chart, dataset: str) -> str:
-        shown = [each[dataset] for each in curves] if chart is charts.by_shot else datasets[dataset]
-        return _data_url("image/svg+xml", charts.svg(chart, shown))
-
+    settings = summary["settings"] | ({"fitted": summary["fitted"]} if summary["fitted"] else {})
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("cnaps.evaluation"),
         autoescape=True,
@@ -53,27 +45,24 @@ def render_report(results: Results, summary: dict[str, Any], images: Mapping[str
         lstrip_blocks=True,
     )
     return environment.get_template("report.html.jinja").render(
-        models=models,
-        baseline=summary["baseline"],
+        summary,
         datasets=list(datasets),
         rows={name: [model["datasets"][name] for model in models.values()] for name in datasets},
         colours=dict(zip(models, charts.colours(len(models)), strict=True)),
         columns=columns(rows),
         paired_columns=columns([row["difference"] for row in rows if "difference" in row]),
         reach=_reach(rows),
-        way=_span(set().union(*ways.values())),
-        shot=_span({n for task in next(iter(results.values())) for n in task.shots.tolist()}),
-        varied_way=[name for name, values in ways.items() if len(values) > 1],
-        varied_shot=list(curves[0]),
+        way=_span({task.way for task in tasks}),
+        shot=_span({n for task in tasks for n in task.shots.tolist()}),
+        varied_way=list(shown[charts.by_way]),
+        varied_shot=list(shown[charts.by_shot]),
         bins=metrics.BINS,
-        binned={name: [metrics.reliability(*pooled(t)) for t in tasks] for name, tasks in datasets.items()},
-        mistakes={m: {name: _mistakes(groups[name]) for name in datasets} for m, groups in grouped.items()},
-        settings=list(_flatten(summary["settings"] | fitted)),
-        published=summary["published"],
-        notes=summary["notes"],
+        binned={name: [metrics.reliability(*pooled(t)) for t in own] for name, own in datasets.items()},
+        mistakes={m: {d: _mistakes(own[n]) for d, own in datasets.items()} for n, m in enumerate(models)},
+        settings=yaml.safe_dump(settings, sort_keys=False, allow_unicode=True),
         marks=marks,
         charts=charts,
-        draw=draw,
+        draw=lambda chart, name: _data_url("image/svg+xml", charts.svg(chart, shown[chart][name])),
         images=images,
         # Models often fail on the same images, so each is loaded once.
         thumbnail=functools.cache(functools.partial(_thumbnail, images)),
@@ -123,11 +112,3 @@ def _reach(rows: list[dict[str, Any]]) -> tuple[float, float]:
 
 def _span(values: set[int]) -> str:
     return str(min(values)) if len(values) == 1 else f"{min(values)}–{max(values)}"
-
-
-def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in settings.items():
-        if isinstance(value, dict) and value:
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
