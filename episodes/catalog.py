@@ -3,12 +3,12 @@
 import hashlib
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -18,7 +18,9 @@ from episodes.errors import DataError
 from episodes.images import LazyImage, resize_image
 from episodes.naming import SPLITS
 
+IN_MEMORY = "images in memory"
 Hierarchy = Literal["flat", "two-level", "dag"]
+ClassKey = tuple[str, str | None, tuple[str, ...]]  # a class's name, split and ancestors
 
 
 class Store(ABC):
@@ -79,47 +81,29 @@ class Store(ABC):
         return {}
 
 
+def _forwarded(method: str) -> Any:
+    """A method of `ChainStore` that asks the store which holds the key."""
+
+    def forward(self: "ChainStore", key: int) -> Any:
+        number = bisect_right(self.starts, key) - 1
+        return getattr(self._stores[number], method)(key - self.starts[number])
+
+    forward.__name__ = method  # pickle finds a bound method by its name
+    return forward
+
+
 class ChainStore(Store):
     """Several stores of these sizes, one after the other."""
+
+    image, locate, lazy, absent = map(_forwarded, ("image", "locate", "lazy", "absent"))
+    fingerprint, sign, listed = map(_forwarded, ("fingerprint", "sign", "listed"))
 
     def __init__(self, stores: Sequence[Store], sizes: Iterable[int]) -> None:
         self._stores, self.starts = stores, [0, *accumulate(sizes)]
         self.decodes = any(store.decodes for store in stores)
 
-    def image(self, key: int) -> Image.Image:
-        store, inner = self._find(key)
-        return store.image(inner)
-
-    def locate(self, key: int) -> str:
-        store, inner = self._find(key)
-        return store.locate(inner)
-
-    def lazy(self, key: int) -> LazyImage:
-        store, inner = self._find(key)
-        return store.lazy(inner)
-
     def files(self) -> Iterable[str]:
         return (file for store in self._stores for file in store.files())
-
-    def absent(self, key: int) -> str | None:
-        store, inner = self._find(key)
-        return store.absent(inner)
-
-    def fingerprint(self, key: int) -> Hashable:
-        store, inner = self._find(key)
-        return store.fingerprint(inner)
-
-    def sign(self, key: int) -> object:
-        store, inner = self._find(key)
-        return store.sign(inner)
-
-    def listed(self, key: int) -> object:
-        store, inner = self._find(key)
-        return store.listed(inner)
-
-    def _find(self, key: int) -> tuple[Store, int]:
-        number = bisect_right(self.starts, key) - 1
-        return self._stores[number], key - self.starts[number]
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,11 +125,28 @@ class Catalog:
     entries: list[ClassEntry]
     store: Store
     hierarchy: Hierarchy = "flat"
-    layout: str = "images in memory"  # for the line that tells the user what was understood
+    layout: str = IN_MEMORY  # for the line that tells the user what was understood
     numbered: bool = False  # the labels were integers or Booleans in Python, and the names are their literals
     unused_splits: str = ""  # a sign of splits that doesn't count, for a notice when a split is seeded
     broken_splits: str = ""  # why its lists of splits can't be followed, which rules out a seeded split
     group_names: Sequence[str] = ()  # by key, where the source declares groups; "" for an image in none
+
+    @classmethod
+    def of(
+        cls, name: str, members: Mapping[ClassKey, Any], store: Store, groups: Sequence[str], layout: str
+    ) -> Self:
+        """From each class's keys, and each key's group or "". Entries get codes only if a group repeats."""
+        groups = groups if any(groups) else ()
+        codes: dict[str | int, int] = {}
+        coded = np.array([codes.setdefault(group or key, len(codes)) for key, group in enumerate(groups)])
+        entries = [
+            ClassEntry(label, split, keys, coded[keys] if len(codes) < len(coded) else None, ancestors)
+            for (label, split, ancestors), listed in members.items()
+            for keys in [listed if isinstance(listed, range) else np.array(listed)]
+        ]
+        entries.sort(key=lambda entry: SPLITS.index(entry.split or "train"))
+        two_level = entries and all(entry.ancestors for entry in entries)
+        return cls(name, entries, store, "two-level" if two_level else "flat", layout, group_names=groups)
 
     @property
     def splits(self) -> list[str]:
@@ -164,12 +165,3 @@ class Catalog:
 
     def with_entries(self, entries: list[ClassEntry]) -> "Catalog":
         return replace(self, entries=entries)
-
-    def with_groups(self, names: Sequence[str]) -> "Catalog":
-        """Each key has its group's name, or "". The entries get codes only if two images share a group."""
-        if not any(names):
-            return self
-        codes: dict[str | int, int] = {}
-        coded = np.array([codes.setdefault(name or key, len(codes)) for key, name in enumerate(names)])
-        entries = [replace(entry, groups=coded[np.asarray(entry.keys)]) for entry in self.entries]
-        return replace(self, entries=entries if len(codes) < len(coded) else self.entries, group_names=names)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from episodes.catalog import Catalog
 from episodes.errors import DataError, counted, log
-from episodes.finding import PassedOver, is_image, search
+from episodes.finding import LABEL_SUFFIXES, PassedOver, is_image, search
 from episodes.hints import Hints
 from episodes.images import LazyImage
 from episodes.labels.locating import Locator
 from episodes.naming import split_named
 from episodes.opening import check_not_archive, read_catalog, whole_of, without_corrupt
-from episodes.sources.manifest import LABEL_SUFFIXES, listed_images, read_table
+from episodes.sources.manifest import listed_images, read_table
 from episodes.sources.memory import images_of
 from episodes.sources.records import SPEC
 from episodes.sources.roots import PACKED_SUFFIXES

@@ -19,31 +19,10 @@ SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if 
 SUFFIXES |= {".heic", ".heics", ".heif", ".heifs", ".hif"}
 _JUNK = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 _NOTES = {".md", ".log", ".py", ".html", ".aae"}  # these hold neither images nor labels
-_LABEL_FORMATS = {
-    ".csv",
-    ".tsv",
-    ".txt",
-    ".lst",
-    ".list",
-    ".json",
-    ".jsonl",
-    ".ndjson",
-    ".xml",
-    ".xmp",
-    ".yaml",
-}
-_LABEL_FORMATS |= {
-    ".yml",
-    ".xlsx",
-    ".xlsm",
-    ".xls",
-    ".ods",
-    ".numbers",
-    ".parquet",
-    ".feather",
-    ".mat",
-    ".pkl",
-}
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+LABEL_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", *JSON_SUFFIXES)
+_LABEL_FORMATS = {*LABEL_SUFFIXES, ".xml", ".xmp", ".yaml", ".yml", ".parquet", ".feather", ".mat", ".pkl"}
+_LABEL_FORMATS |= {".xlsx", ".xlsm", ".xls", ".ods", ".numbers"}
 _LABEL_FORMATS |= {".db", ".ddb", ".sqlite", ".sqlite3", ".mdb", ".accdb"}
 
 

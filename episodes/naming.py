@@ -38,7 +38,7 @@ def as_seen(text: str) -> str:
     return " ".join(composed(text).split())
 
 
-def check_distinct(labels: Iterable[object], hints: Hints) -> None:
+def check_distinct(labels: Iterable[object], hints: Hints, where: object = "") -> None:
     """Raise `DataError` for labels that may be one class typed in two ways, as "CLOUDY" and "cloudy"."""
     if hints.distinct_labels:
         return
@@ -47,9 +47,9 @@ def check_distinct(labels: Iterable[object], hints: Hints) -> None:
         alike[_bare(label)].append(repr(label))
     if clashes := [" and ".join(spellings) for spellings in alike.values() if len(spellings) > 1]:
         raise DataError(
-            f"these labels differ only in letter case, spacing or punctuation: {some_of(clashes)}. "
-            "Spell each class in one way. If they are different classes, add --distinct_labels, or in "
-            "Python give open_dataset(source, distinct_labels=True)"
+            f"{where and f'{where}: '}these labels differ only in letter case, spacing or punctuation: "
+            f"{some_of(clashes)}. Spell each class in one way. If they are different classes, add "
+            "--distinct_labels, or in Python give open_dataset(source, distinct_labels=True)"
         )
 
 

@@ -11,11 +11,11 @@ import numpy as np
 from episodes.catalog import Catalog, ClassEntry, Store
 from episodes.dataset import Dataset
 from episodes.errors import DataError, MissingSplit, counted, log, some_of
-from episodes.finding import expand_wildcards
+from episodes.finding import LABEL_SUFFIXES, expand_wildcards
 from episodes.hints import Hints
 from episodes.naming import check_distinct, split_named, split_word
 from episodes.sources.layouts import read_folder
-from episodes.sources.manifest import LABEL_SUFFIXES, read_manifest
+from episodes.sources.manifest import read_manifest
 from episodes.sources.memory import is_arrays, is_by_split, is_table, read_object
 from episodes.sources.packed import read_packed
 from episodes.sources.records import SPEC, read_records
@@ -152,15 +152,8 @@ def read_catalog(source: Any, hints: Hints, as_examples: bool = False) -> Catalo
     if isinstance(source, str | os.PathLike):
         return _read_path(as_path(source), hints, as_examples)
     catalog = read_object(source, hints, as_examples)
-    return _distinct(catalog, hints) if is_table(source) or isinstance(source, Mapping) else catalog
-
-
-def _distinct(catalog: Catalog, hints: Hints) -> Catalog:
-    """For labels that someone typed. A program's labels and a packed file's are taken as they are."""
-    try:
-        check_distinct((entry.name for entry in catalog.entries), hints)
-    except DataError as error:
-        raise DataError(f"{catalog.name}: {error}") from None
+    if is_table(source) or isinstance(source, Mapping):  # someone typed these, unlike a program's labels
+        check_distinct((entry.name for entry in catalog.entries), hints, catalog.name)
     return catalog
 
 
@@ -205,11 +198,13 @@ def _read_path(path: Path, hints: Hints, as_examples: bool) -> Catalog:
             )
         if any(path.glob("*.tfrecords")):
             raise DataError(f"{path} holds records but no {SPEC}")
-        return _distinct(read_folder(path, hints, as_examples), hints)
+        catalog = read_folder(path, hints, as_examples)
+        check_distinct((entry.name for entry in catalog.entries), hints, path)
+        return catalog
     if path.suffix.lower() in PACKED_SUFFIXES:
         return read_packed(path)
     if path.suffix.lower() in LABEL_SUFFIXES:
-        return _distinct(read_manifest(path, hints, as_examples), hints)
+        return read_manifest(path, hints, as_examples)
     check_not_archive(path)
     raise DataError(
         f"{path} is not a folder of classes, a packed file (.h5) or a label file "

@@ -14,7 +14,7 @@ import numpy as np
 from episodes.errors import DataError, log, some_of
 from episodes.finding import has_image_suffix
 from episodes.hints import Hints
-from episodes.labels.table import NoLabels, Table
+from episodes.labels.table import NoLabels, Table, text_of
 from episodes.naming import as_seen, is_masks, is_unlabelled, split_named
 
 # Names without case or punctuation. An earlier line wins, and two of one line are ambiguous.
@@ -48,7 +48,7 @@ _GROUP_RANKS = {
     for ending in (("id",) if "*" in name else ("", "id", "no", "number"))
 }
 # What tools write beside the labels.
-_OTHERS = {"annotator", "annotationid", "createdat", "updatedat", "leadtime", "agreement", "unnamed0"}
+_OTHERS = {"annotator", "annotationid", "createdat", "updatedat", "leadtime", "agreement", "unnamed0", ""}
 _OTHERS |= {"text", "caption", "prompt", "description", "note", "notes", "comment", "comments"}
 _OTHERS |= {"index", "remarks", "width", "height", "size", "date", "datetime", "rootfolder", "deleteflag"}
 _FLAGS = {
@@ -64,25 +64,24 @@ _BITS = {"0": 0, "0.0": 0, "0,0": 0, "false": 0, "": 0, "1": 1, "1.0": 1, "1,0":
 class Columns(NamedTuple):
     """A value for each row. An empty label is "", and `note` says where the labels come from."""
 
-    images: Sequence[Any]
     labels: list[str]
     splits: list[str | None]
     groups: list[str]
     note: str
-    numbered: bool = False  # the labels were given as whole numbers or Booleans
-    from_folders: bool = False  # the table has no labels, and lists class folders or the images in them
+    numbered: bool  # the labels were given as whole numbers or Booleans
+    from_folders: bool  # the table has no labels, and lists class folders or the images in them
 
 
-def key_of(name: str) -> str:
+def _key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def is_header(names: Iterable[str], hints: Hints) -> tuple[bool, bool]:
+def usual_names(names: Iterable[str], hints: Hints) -> tuple[bool, bool]:
     """Whether one of these names is usual for the images' column, and whether one is for the labels'."""
-    keys = set(map(key_of, names))
+    keys = set(map(_key, names))
     return (
-        any(key in _PATH_RANKS or key == key_of(hints.path_column or "path") for key in keys),
-        any(key in _LABEL_RANKS or key == key_of(hints.label_column or "label") for key in keys),
+        bool(keys & {*_PATH_RANKS, _key(hints.path_column or "path")}),
+        bool(keys & {*_LABEL_RANKS, _key(hints.label_column or "label")}),
     )
 
 
@@ -92,71 +91,9 @@ def names_image(cell: Any) -> bool:
     return has_image_suffix(text) or has_image_suffix(text.partition("?")[0])
 
 
-def image_column(table: Table, hints: Hints) -> int:
-    if name := hints.path_column or table.paths_in:
-        return _asked_for(table, name, "path_column")
-    everything = range(len(table.names))
-    usual = [n for n in everything if key_of(table.names[n]) in _PATH_RANKS]
-    evident = [
-        n for n in everything if any(map(names_image, table.columns[n][:20])) and not is_masks(table.names[n])
-    ]
-    best = _best(table, usual, _PATH_RANKS)
-    decoded = any(not isinstance(cell, str | Real | None) for n in best for cell in table.columns[n][:1])
-    if not table.is_manifest and not decoded:
-        best = _best(table, evident, _PATH_RANKS) or evident or best
-    return _only(table, best, "path", "the images")
-
-
-def folder_column(table: Table, images: int) -> int | None:
-    """The column that may hold each file's folder, as Timelapse's RelativePath does."""
-    others = [
-        n for n in range(len(table.names)) if n != images and not any(map(names_image, table.columns[n][:20]))
-    ]
-    return next(iter(_best(table, others, _FOLDER_RANKS)), None)
-
-
-def read_columns(table: Table, hints: Hints, has_folders: bool = False) -> Columns:
-    images = image_column(table, hints)
-    rest = [n for n in range(len(table.names)) if n != images]
-    is_fixed = table.is_one_hot and not hints.label_column  # "split" and "group" may be classes there
-    split, group = (None if is_fixed else _named(table, rest, name) for name in ("split", "group"))
-    if hints.group_column:
-        group = _asked_for(table, hints.group_column, "groups")
-    if hints.label_column:
-        chosen = [_asked_for(table, hints.label_column, "label_column")]
-        split, group = (None if n in chosen else n for n in (split, group))
-    elif has_folders and _lacks_labels(table, rest):
-        chosen = []
-    else:
-        chosen = _label_columns(table, [n for n in rest if n not in (split, group)])
-    if not chosen:
-        labels, note = [""] * len(table.numbers), "labels from the folders"
-    elif len(chosen) > 1:
-        labels, note = _one_hot(table, chosen), "a column for each class"
-    else:
-        labels, note = _labels(table, chosen[0], hints), f"labels from {table.names[chosen[0]]!r}"
-    rest = [n for n in rest if n not in chosen and n != group]
-    group = _usual_group(table, rest, labels) if group is None else group
-    groups = [""] * len(labels) if group is None else _group_names(table, group)
-    if group is not None and any(groups):
-        note += f", groups from {table.names[group]!r}"
-    splits = _splits(table, split, rest, labels)
-    numbered = len(chosen) == 1 and all(
-        not label
-        or isinstance(cell, bool | np.bool_)
-        or (isinstance(cell, int | float | np.number) and label.lstrip("-").isdecimal())
-        for label, cell in zip(labels, table.columns[chosen[0]], strict=True)
-    )
-    return Columns(table.columns[images], labels, splits, groups, note, numbered, not chosen)
-
-
-def text_of(cell: Any) -> str:
-    """A cell as text. None and NaN are empty, and 3.0 is "3", since a NaN turns a column to floats."""
-    if isinstance(cell, str):
-        return cell
-    if isinstance(cell, float | np.floating):
-        return "" if np.isnan(cell) else str(int(cell)) if cell.is_integer() else str(cell)
-    return "" if cell is None or type(cell).__name__ in ("NAType", "NaTType") else str(cell)
+def are_splits(cells: Sequence[Any]) -> bool:
+    texts = set(filter(None, cells)) if all(isinstance(cell, str | None) for cell in cells) else ()
+    return all(split_named(text, weak=True) for text in texts) and any(map(split_named, texts))
 
 
 def as_written(cell: str) -> str:
@@ -166,62 +103,131 @@ def as_written(cell: str) -> str:
     return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@", "'\t", "'\n")) else cell
 
 
-def _asked_for(table: Table, name: str, flag: str) -> int:
-    found = [n for n, each in enumerate(table.names) if each == name] or [
-        n for n, each in enumerate(table.names) if key_of(each) == key_of(name)
-    ]
+def image_column(table: Table, hints: Hints) -> str:
+    """The column that holds images or their paths, and else the one whose name is the most usual."""
+    if hints.path_column:
+        return _asked_for(table, hints.path_column, "path_column")
+    best = _best(table.columns, _PATH_RANKS)
+    decoded = any(not isinstance(table.columns[name][0], str | Real | None) for name in best)
+    if not table.is_manifest and not decoded:
+        paths = [name for name in table.columns if _holds_paths(table, name) and not is_masks(name)]
+        best = _best(paths, _PATH_RANKS) or paths or best
+    return _only(table, best, "path", "the images")
+
+
+def folder_column(table: Table, images: str) -> str | None:
+    """The column that may hold each file's folder, as Timelapse's RelativePath does."""
+    others = [name for name in table.columns if name != images and not _holds_paths(table, name)]
+    return next(iter(_best(others, _FOLDER_RANKS)), None)
+
+
+def read_columns(table: Table, hints: Hints, has_folders: bool = False) -> Columns:
+    """With `has_folders`, a table without labels may take them from the folders of its images."""
+    images = image_column(table, hints)
+    rest = [name for name in table.columns if name != images]
+    chosen = _label_columns(table, rest, hints, has_folders)
+    rest = [name for name in rest if name not in chosen]
+    if not chosen:
+        labels, note = [""] * len(table.numbers), "labels from the folders"
+    elif len(chosen) > 1:
+        labels, note = _one_hot(table, chosen), "a column for each class"
+    else:
+        labels, note = _labels(table, chosen[0], hints), f"labels from {chosen[0]!r}"
+    if hints.group_column:
+        group: str | None = _asked_for(table, hints.group_column, "groups")
+    else:
+        group = _named(table, rest, "group") or _usual_group(table, rest, labels)
+    groups = _group_names(table, group) if group else [""] * len(labels)
+    note += f", groups from {group!r}" if any(groups) else ""
+    numbered = len(chosen) == 1 and all(
+        not label
+        or isinstance(cell, bool | np.bool_)
+        or (isinstance(cell, int | float | np.number) and label.lstrip("-").isdecimal())
+        for label, cell in zip(labels, table.columns[chosen[0]], strict=True)
+    )
+    splits = _splits(table, [name for name in rest if name != group], labels)
+    return Columns(labels, splits, groups, note, numbered, not chosen)
+
+
+def _holds_paths(table: Table, name: str) -> bool:
+    return any(map(names_image, table.columns[name][:20]))
+
+
+def _asked_for(table: Table, asked: str, flag: str) -> str:
+    names = list(table.columns)
+    found = [n for n in names if n.strip() == asked] or [n for n in names if _key(n) == _key(asked)]
     if len(found) != 1:
         raise (DataError if found else NoLabels)(
-            f"{table.where} has {'more than one' if found else 'no'} column {name!r} for --{flag}; "
-            f"its columns are {some_of(table.names, 12)}"
+            f"{table.where} has {'more than one' if found else 'no'} column {asked!r} for --{flag}; "
+            f"its columns are {some_of(names, 12)}"
         )
     return found[0]
 
 
-def _best(table: Table, among: list[int], ranks: Mapping[str, int]) -> list[int]:
-    exact = [n for n in among if ranks.get(table.names[n].lower()) == 0]
-    ranked = {n: ranks[key] for n in among if (key := key_of(table.names[n])) in ranks}
-    first = min(ranked.values(), default=0)
-    return exact or [n for n, rank in ranked.items() if rank == first]
+def _best(names: Collection[str], ranks: Mapping[str, int]) -> list[str]:
+    exact = [name for name in names if ranks.get(name.strip().lower()) == 0]
+    ranked = {name: ranks[_key(name)] for name in names if _key(name) in ranks}
+    return exact or [name for name, rank in ranked.items() if rank == min(ranked.values())]
 
 
-def _only(table: Table, found: list[int], what: str, content: str) -> int:
+def _only(table: Table, found: list[str], what: str, content: str) -> str:
     if len(found) == 1:
         return found[0]
-    names = [table.names[n] for n in found]
     remedy = f"name it with --{what}_column ({what}_column= in Python)"
     if not found:
         raise NoLabels(
-            f"{table.where}: no column has a usual name for {content}, such as {what}; "
-            f"its columns are {some_of(table.names, 12) or 'none'}. If one of them holds {content}, {remedy}"
+            f"{table.where}: no column has a usual name for {content}, such as {what}; its columns are "
+            f"{some_of(list(table.columns), 12) or 'none'}. If one of them holds {content}, {remedy}"
         )
-    if len(set(map(key_of, names))) == 1:
-        raise DataError(f"{table.where}: there is more than one {names[0].lower()} column")
-    raise DataError(f"{table.where}: any of {some_of(names, 12)} may be the column of {content}; {remedy}")
+    if len(set(map(_key, found))) == 1:
+        raise DataError(f"{table.where}: there is more than one {found[0].lower()} column")
+    raise DataError(f"{table.where}: any of {some_of(found, 12)} may be the column of {content}; {remedy}")
 
 
-def _named(table: Table, among: list[int], name: str) -> int | None:
-    found = [n for n in among if table.names[n].lower() == name]
-    return _only(table, found, name, f"the {name}s") if found else None
+def _named(table: Table, among: list[str], wanted: str) -> str | None:
+    found = [name for name in among if name.strip().lower() == wanted]
+    return _only(table, found, wanted, f"the {wanted}s") if found else None
 
 
-def _lacks_labels(table: Table, rest: list[int]) -> bool:
-    """Whether this is a plain list, or says only which split or group each image is in."""
-    if table.labels_among is not None:
-        return table.kind == "a list" and not table.labels_among
-    if _best(table, rest, _LABEL_RANKS):  # even if its classes are called "test" and "train"
-        return False
-    rest = [n for n in rest if key_of(table.names[n]) not in ("", *_OTHERS) or _are_splits(table.columns[n])]
-    keys = [key_of(table.names[n]) for n in rest if not _are_splits(table.columns[n])]
-    # Who is in the picture may well be its class.
-    groups = [key for key in _GROUP_RANKS if not key.startswith(("subject", "individual", "participant"))]
-    return bool(rest) and not table.is_one_hot and set(keys) <= {*groups, *_FLAGS, "split"}
+def _label_columns(table: Table, rest: list[str], hints: Hints, has_folders: bool) -> list[str]:
+    """The column of the labels, the columns of a one-hot table, or none if the folders give the labels."""
+    if hints.label_column:
+        return [_asked_for(table, hints.label_column, "label_column")]
+    if (among := table.labels_among) is not None:
+        if not among:
+            raise NoLabels(f"{table.where}: no image has a class; boxes and predictions don't count")
+        return [_only(table, _best(among, _LABEL_RANKS) or among, "label", "the labels")]
+    if table.where.lower().endswith(f"{os.sep}_classes.csv"):  # Roboflow's, where any name may be a class
+        rest = [n for n in rest if _key(n) not in _OTHERS or _are_bits(table, n)]
+        if len(marks := [n for n in rest if any(text[:1].isdecimal() for text in table.texts(n))]) > 1:
+            return marks
+    if best := _best(rest, _LABEL_RANKS):
+        return [_only(table, best, "label", "the labels")]
+    splits = [n for n in rest if _key(n) in ("split", *_FLAGS) or are_splits(table.columns[n])]
+    rest = [name for name in rest if name not in splits]
+    left = [name for name in rest if _key(name) not in _OTHERS]
+    # A table may say only which split or group each image is in. Who is in a picture may be its class.
+    groups = [n for n in left if _key(n) in _GROUP_RANKS and not re.match("subj|indiv|partic", _key(n))]
+    if has_folders and left == groups and (splits or groups or table.kind == "a list"):
+        return []
+    rest = [name for name in rest if _key(name) not in ("", "group") and not is_masks(name)]
+    bits = [name for name in rest if _are_bits(table, name)]
+    left = [name for name in rest if name in left and _key(name) not in _PATH_RANKS]
+    left = [name for name in left if name in bits or _key(name) not in _GROUP_RANKS] or left
+    if len(left) > 1 and set(left) <= set(bits):
+        return bits  # among which a class may be called "text" or "picture"
+    only = _only(table, left if len(left) == 1 else [], "label", "the labels")
+    log.warning(f"{table.where}: took the labels from {only!r}, the only column left for them")
+    return [only]
 
 
-def _usual_group(table: Table, among: list[int], labels: list[str]) -> int | None:
+def _are_bits(table: Table, name: str) -> bool:
+    return all(text_of(cell).lower() in _BITS for cell in table.columns[name])
+
+
+def _usual_group(table: Table, among: list[str], labels: list[str]) -> str | None:
     """A column such as patient_id, unless it is just another name for the class, or names none twice."""
-    ranked = sorted((_GROUP_RANKS[key], n) for n in among if (key := key_of(table.names[n])) in _GROUP_RANKS)
-    for _, column in ranked:
+    for column in sorted((n for n in among if _key(n) in _GROUP_RANKS), key=lambda n: _GROUP_RANKS[_key(n)]):
         pairs = [pair for pair in zip(_group_names(table, column), labels, strict=True) if pair[0]]
         names, classes = {name for name, _ in pairs}, {label for _, label in pairs}
         if len(names) < len(pairs) and not len(names) == len(classes) == len(set(pairs)):
@@ -229,71 +235,28 @@ def _usual_group(table: Table, among: list[int], labels: list[str]) -> int | Non
     return None
 
 
-def _group_names(table: Table, column: int) -> list[str]:
-    cells = [as_seen(text_of(cell)) for cell in table.columns[column]]
-    is_own = table.names[column].lower() == "group"  # where NA may be North America
+def _group_names(table: Table, column: str) -> list[str]:
+    cells = list(map(as_seen, table.texts(column)))
+    is_own = column.lower() == "group"  # where NA may be North America
     return cells if is_own else ["" if NO_VALUE.fullmatch(cell) else cell for cell in cells]
 
 
-def _label_columns(table: Table, rest: list[int]) -> list[int]:
-    """The column of the labels, or the columns of a one-hot table."""
-    if table.labels_among is not None:
-        rest = [n for n in rest if table.names[n] in table.labels_among]
-        if not rest:
-            raise NoLabels(f"{table.where}: no image has a class; boxes and predictions don't count")
-        return [_only(table, _best(table, rest, _LABEL_RANKS) or rest, "label", "the labels")]
-    if not table.is_one_hot:
-        if best := _best(table, rest, _LABEL_RANKS):
-            return [_only(table, best, "label", "the labels")]
-        rest = [n for n in rest if not _are_splits(table.columns[n])]
-        rest = [n for n in rest if key_of(table.names[n]) not in _FLAGS and not is_masks(table.names[n])]
-    rest = [n for n in rest if table.names[n]]
-    bits = {n for n in rest if all(text_of(cell).lower() in _BITS for cell in table.columns[n])}
-    plain = [n for n in rest if key_of(table.names[n]) not in _OTHERS | _PATH_RANKS.keys()]
-    plain = [n for n in plain if n in bits or key_of(table.names[n]) not in _GROUP_RANKS] or plain
-    if table.is_one_hot and bits:  # without a column of remarks that someone added
-        plain = [n for n in plain if any(text_of(cell)[:1].isdecimal() for cell in table.columns[n])]
-    # A class may be called "text" or "picture", but then it is one of several columns of zeros and ones.
-    is_one_hot = table.is_one_hot or (len(plain) > 1 and bits >= set(plain))
-    rest = [n for n in rest if n in plain or (is_one_hot and n in bits)]
-    if len(rest) > 1 and is_one_hot:
-        return rest
-    if len(rest) != 1:
-        _only(table, [], "label", "the labels")
-    log.warning(
-        f"{table.where}: took the labels from {table.names[rest[0]]!r}, the only column left for them"
-    )
-    return rest
-
-
-def _one_hot(table: Table, columns: list[int]) -> list[str]:
+def _one_hot(table: Table, columns: list[str]) -> list[str]:
     marked: list[list[str]] = [[] for _ in table.numbers]
-    for n in columns:
-        name = as_seen(table.names[n])
-        for row, cell in enumerate(table.columns[n]):
-            if cell == "0":
-                continue
-            if (bit := _BITS.get(text_of(cell).lower())) is None:
-                raise DataError(f"{table.place(row)}: the column {name!r} holds {cell!r}, and not 0 or 1")
+    for name in columns:
+        for row, text in enumerate(table.texts(name)):
+            if (bit := _BITS.get(text.lower())) is None:
+                raise DataError(f"{table.place(row)}: the column {name!r} holds {text!r}, and not 0 or 1")
             if bit and not is_unlabelled(name):
                 marked[row].append(name)
     return [_single(table, row, names) for row, names in enumerate(marked)]
 
 
-def _labels(table: Table, column: int, hints: Hints) -> list[str]:
-    labels, known = [], {}
-    for row, cell in enumerate(table.columns[column]):
-        if not isinstance(cell, str):
-            labels.append(_single(table, row, _parts(cell)))
-            continue
-        if cell not in known:
-            if "\n" in cell and not cell.startswith(("[", "{")):
-                raise DataError(f"{table.place(row)}: a value spans lines; is a quote left open?")
-            known[cell] = _single(table, row, _parts(cell))
-        labels.append(known[cell])
+def _labels(table: Table, column: str, hints: Hints) -> list[str]:
+    labels = [_single(table, row, cell) for row, cell in enumerate(table.columns[column])]
     classes = dict.fromkeys(labels)
     for label in () if hints.distinct_labels else classes:
-        if parts := _joined_labels(label, classes, key_of(table.names[column])):
+        if parts := _joined_labels(label, classes, _key(column)):
             raise DataError(
                 f"{table.place(labels.index(label))}: the image has several labels ({some_of(parts)}), and "
                 f"can have only one. If {label!r} is one class, add --distinct_labels (distinct_labels=True)"
@@ -305,7 +268,7 @@ def _labels(table: Table, column: int, hints: Hints) -> list[str]:
 
 def _joined_labels(label: str, classes: Collection[str], column: str) -> list[str]:
     """The labels in "cat|dog" or "cat dog". That may be one class, but not if its parts are classes too."""
-    is_plural = column in ("labels", "classes", "tags", "target", "2")
+    is_plural = column in ("labels", "classes", "tags", "target")
     for separator in ("[|;]", ",", *[" "] * is_plural):
         parts = list(dict.fromkeys(filter(None, map(str.strip, re.split(separator, label)))))
         if len(parts) < 2:
@@ -323,59 +286,48 @@ def _joined_labels(label: str, classes: Collection[str], column: str) -> list[st
     return []
 
 
-def _parts(cell: Any, depth: int = 0) -> list[str]:
-    """The labels in a cell, which may be a list, or the text of one, or Label Studio's {"choices": [...]}."""
+def _single(table: Table, row: int, cell: Any) -> str:
+    """The one label in a cell, or "" if it has none."""
+    try:
+        if len(labels := list(dict.fromkeys(_labels_in(cell)))) > 1:
+            raise DataError(f"the image has several labels ({some_of(labels)}), and can have only one")
+    except (DataError, RecursionError) as error:
+        raise DataError(f"{table.place(row)}: {error}") from None
+    return labels[0] if labels else ""
+
+
+def _labels_in(cell: Any) -> list[str]:
+    """A cell may be a label, a list, the text of a list, or Label Studio's {"choices": [...]}."""
     if isinstance(cell, str) and _LITERAL.match(cell) and len(cell) < 10_000:
         for parse in (json.loads, literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 cell = parse(cell)
                 break
-    if hasattr(cell, "tolist"):
-        cell = cell.tolist()
-    if isinstance(cell, Mapping) and "taxonomy" in cell and isinstance(cell["taxonomy"], list):
-        cell = ["/".join(map(str, way)) if isinstance(way, list) else way for way in cell["taxonomy"]]
-    elif isinstance(cell, Mapping) and "bounding_box" not in cell:
-        cell = next((cell[key] for key in ("choices", "label", "name") if key in cell), cell)
-    if isinstance(cell, list | tuple | set) and depth < 4:
-        return [part for each in cell for part in _parts(each, depth + 1)]
-    if isinstance(cell, Mapping | list):
-        return ["\0"]
+    if isinstance(cell, str):
+        if "\n" in cell:
+            raise DataError("a value spans lines; is a quote left open?")
+    elif isinstance(cell, Mapping):
+        if isinstance(ways := cell.get("taxonomy"), list):
+            return _labels_in(["/".join(map(str, way)) if isinstance(way, list) else way for way in ways])
+        if "bounding_box" in cell or not (keys := [k for k in ("choices", "label", "name") if k in cell]):
+            raise DataError("the label is a structure, such as a box, and not a class's name")
+        return _labels_in(cell[keys[0]])
+    elif isinstance(cell := cell.tolist() if hasattr(cell, "tolist") else cell, list | tuple | set):
+        return [label for each in cell for label in _labels_in(each)]
     return [label] if (label := as_seen(as_written(text_of(cell)))) else []
 
 
-def _single(table: Table, row: int, labels: list[str]) -> str:
-    labels = list(dict.fromkeys(labels))
-    if "\0" in labels:
-        raise DataError(
-            f"{table.place(row)}: the label is a structure, such as a box, and not a class's name"
-        )
-    if len(labels) > 1:
-        raise DataError(
-            f"{table.place(row)}: the image has several labels ({some_of(labels)}), and can have only one"
-        )
-    return labels[0] if labels else ""
-
-
-def _are_splits(cells: Sequence[Any]) -> bool:
-    if not all(isinstance(cell, str | None) for cell in cells):
-        return False
-    texts = set(filter(None, cells))
-    return all(split_named(text, weak=True) for text in texts) and any(map(split_named, texts))
-
-
-def _splits(table: Table, column: int | None, others: list[int], labels: list[str]) -> list[str | None]:
-    for n in others if column is None else ():
-        cells = table.columns[n]
-        if sides := _FLAGS.get(key_of(table.names[n])):
-            bits = [_BITS.get(text_of(cell).lower()) for cell in cells]
-            if None not in bits:
-                return [sides[bit or 0] for bit in bits]
+def _splits(table: Table, among: list[str], labels: list[str]) -> list[str | None]:
+    column = _named(table, among, "split")
+    for name in () if column else among:
+        cells = table.columns[name]
+        if (sides := _FLAGS.get(_key(name))) and _are_bits(table, name):
+            return [sides[_BITS[text.lower()]] for text in table.texts(name)]
         # A manifest's other columns count only if they'd keep test images out of training.
-        elif _are_splits(cells) and (not table.is_manifest or len(set(cells)) > 1):
-            column = n
+        if are_splits(cells) and (not table.is_manifest or len(set(cells)) > 1):
+            column = name
             break
-    texts = [] if column is None else [text_of(cell).strip() for cell in table.columns[column]]
-    if not any(texts):
+    if column is None or not any(texts := table.texts(column)):
         return [None] * len(labels)
     splits = [split_named(text, weak=True) for text in texts]
     for row, split in enumerate(splits):

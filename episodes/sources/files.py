@@ -4,15 +4,16 @@ import os
 import zlib
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from episodes.catalog import Catalog, ClassEntry, Store
+from episodes.catalog import Catalog, ClassKey, Store
 from episodes.hints import Hints
 from episodes.images import LazyImage, read_image
-from episodes.naming import SPLITS, composed
+from episodes.naming import composed
 from episodes.sources.packed import PACKED_IMAGE, read_packed
 
 
@@ -74,31 +75,11 @@ class FileStore(Store):
         return (inside[1] if (inside := PACKED_IMAGE.fullmatch(name)) else name for name in names)
 
 
-class Gathered:
-    """Classes of files, in the order in which they are added to each split."""
-
-    def __init__(self) -> None:
-        self.paths: list[str] = []
-        self.entries: list[ClassEntry] = []
-        self._groups: list[str] = []
-
-    def add(
-        self,
-        name: str,
-        split: str | None,
-        paths: Sequence[str],
-        groups: Sequence[str] = (),
-        ancestors: tuple[str, ...] = (),
-    ) -> None:
-        keys = range(len(self.paths), len(self.paths) + len(paths))
-        self.entries.append(ClassEntry(name, split, keys, ancestors=ancestors))
-        self.paths += paths
-        self._groups += groups or [""] * len(paths)
-
-    def catalog(self, name: str, layout: str, hints: Hints) -> Catalog:
-        entries = sorted(self.entries, key=lambda entry: SPLITS.index(entry.split or "train"))
-        two_level = entries and all(entry.ancestors for entry in entries)
-        store = FileStore(self.paths, hints)
-        return Catalog(name, entries, store, "two-level" if two_level else "flat", layout).with_groups(
-            self._groups
-        )
+def catalog_of_files(
+    name: str, classes: Sequence[tuple[ClassKey, list[tuple[str, str]]]], layout: str, hints: Hints
+) -> Catalog:
+    """Each class comes with the path and the group of each of its images."""
+    ends = accumulate(len(files) for _, files in classes)
+    members = {key: range(end - len(files), end) for (key, files), end in zip(classes, ends, strict=True)}
+    store = FileStore([path for _, files in classes for path, _ in files], hints)
+    return Catalog.of(name, members, store, [group for _, files in classes for _, group in files], layout)

@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from episodes.catalog import ClassKey
 from episodes.errors import DataError, counted, log, some_of
 from episodes.finding import PassedOver, find_images, is_image, listing
 from episodes.naming import (
@@ -18,7 +19,6 @@ from episodes.naming import (
     splits_among,
     words,
 )
-from episodes.sources.files import Gathered
 
 _MASK_FILE = re.compile(r"[_ .-](mask|seg|segmentation|gt)(_\d+)?\.\w+$", re.IGNORECASE)
 
@@ -31,76 +31,71 @@ class ClassFolders:
         unread: Gets the files that are no images.
     """
 
-    def __init__(self, root: Path, gathered: Gathered, as_examples: bool, unread: PassedOver) -> None:
-        self._root, self._gathered, self._as_examples = root, gathered, as_examples
+    def __init__(self, root: Path, as_examples: bool, unread: PassedOver) -> None:
+        self._root, self._as_examples, self._unread = root, as_examples, unread
         self._notices: dict[str, list[str]] = defaultdict(list)
-        self._unread = unread
-        self._stray: list[str] = []
+        self._stray: list[Path] = []
+        self.classes: dict[ClassKey, list[tuple[str, str]]] = defaultdict(list)  # paths, in no group
 
     def read(self, splits: dict[Path, str]) -> str:
         """Gather the classes of these split folders, or of the root if there are none. Returns the layout."""
-        tops: dict[Path, str | None] = {self._start(_unwrapped(top)): split for top, split in splits.items()}
         if splits:
             self._pass_over(self._root, subfolders(self._root))
-        tops = tops or {self._start(self._root): None}
-        children = {top: self._kept(top) for top in tops}
-        parents = [folder for folders in children.values() for folder in folders]
-        inner_splits = {} if splits else _splits_in_classes(parents)
-        two_level = not (self._as_examples or inner_splits) and _is_two_level(parents)
-        classes: dict[tuple[str, str | None, tuple[str, ...]], list[str]] = defaultdict(list)
-        for top, split in tops.items():
-            self._check_loose(top, children[top])
-            for parent in children[top]:
-                if not (two_level or inner_splits):
-                    classes[composed(parent.name), split, ()] += self._images(parent)
-                    continue
-                self._stray += _loose_images(parent)
-                for folder in self._kept(parent):
-                    name, images = composed(parent.name), self._images(folder)
-                    if inner_splits:
-                        classes[name, inner_splits[folder.name], ()] += images
-                    else:
-                        classes[f"{name}/{composed(folder.name)}", split, (name,)] += images
-        for (name, split, ancestors), paths in classes.items():
-            self._gathered.add(name, split, paths, ancestors=ancestors)
-        if not classes:
-            others = self._unread.other_formats()
-            raise DataError(
-                f"{self._root} holds no images{others and f', only {others}'}; "
-                "expected a folder for each class, with its images inside"
-            )
-        self._report([name for name, _, _ in classes], splits)
+        tops: dict[Path, str | None] = {_unwrapped(top): split for top, split in splits.items()}
+        parents = {f: split for top, split in (tops or {self._root: None}).items() for f in self._below(top)}
+        inner_splits = {} if splits else _splits_in_classes(list(parents))
+        two_level = not (self._as_examples or inner_splits) and _is_two_level(list(parents))
+        for parent, split in parents.items():
+            name = composed(parent.name)
+            for folder in self._kept(parent) if two_level or inner_splits else [parent]:
+                if two_level:
+                    self._add((f"{name}/{composed(folder.name)}", split, (name,)), folder)
+                else:
+                    self._add((name, inner_splits.get(folder.name, split), ()), folder)
+        self._report(splits)
         if inner_splits:
             return "split folders in class folders"
         return ("class folders in superclass folders" if two_level else "class folders") + (
             f" in {', '.join(top.name for top in splits)}" if splits else ""
         )
 
-    def _start(self, top: Path) -> Path:
-        """The folder that holds the classes: this one, or the only one in it that isn't left out."""
-        every = subfolders(top)
-        kept = _without_masks(every)
-        if len(kept) == 1 and (len(every) > 1 or self._as_examples) and len(subfolders(kept[0])) > 1:
-            self._stray += _loose_images(top)
-            return self._kept(top)[0]
-        return top
+    def _below(self, top: Path) -> list[Path]:
+        """The class folders in this folder, or in the only one in it that isn't left out."""
+        kept = self._kept(top)
+        is_wrapper = len(kept) == 1 and (self._as_examples or len(subfolders(top)) > 1)
+        if is_wrapper and len(subfolders(kept[0])) > 1:
+            return self._kept(kept[0])
+        if not kept and self._stray:
+            raise DataError(
+                f"{top} holds images but no class folders; give the folder above the classes' folders, "
+                "or add a label file"
+            )
+        if not kept and top == self._root:
+            others = self._unread.other_formats()
+            raise DataError(
+                f"{top} holds no images{others and f', only {others}'}; "
+                "expected a folder for each class, with its images inside"
+            )
+        return kept
 
     def _kept(self, folder: Path) -> list[Path]:
-        """The subfolders that may be classes."""
+        """The subfolders that may be classes. Images beside them are in no class."""
         every = subfolders(folder)
-        kept = _without_masks(every)
-        for inner in every:
-            if inner not in kept:
-                what = "unlabelled images" if is_unlabelled(inner.name) else "masks"
-                self._note(f"left out folders that look like {what}", inner)
+        self._stray += [folder / entry.name for entry in listing(folder) if is_image(entry)]
         for empty in self._pass_over(folder, every):
             self._note("left out folders without images", empty)
+        return self._without_masks(every)
+
+    def _without_masks(self, folders: list[Path]) -> list[Path]:
+        kept = _without_masks(folders)
+        for inner in sorted(set(folders) - set(kept)):
+            what = "unlabelled images" if is_unlabelled(inner.name) else "masks"
+            self._note(f"left out folders that look like {what}", inner)
         return kept
 
     def _pass_over(self, folder: Path, with_images: list[Path]) -> list[Path]:
         """Count the files that lie beside these subfolders. Returns the other subfolders."""
-        others = [folder / entry.name for entry in listing(folder) if not is_image(entry)]
-        others = sorted(set(others) - set(with_images))
+        others = sorted({folder / e.name for e in listing(folder) if not is_image(e)} - set(with_images))
         for path in others:
             if path.is_dir():
                 list(find_images(path, self._unread))
@@ -108,34 +103,24 @@ class ClassFolders:
                 self._unread.add(path)
         return list(filter(Path.is_dir, others))
 
-    def _images(self, folder: Path) -> list[str]:
+    def _add(self, key: ClassKey, folder: Path) -> None:
         paths = list(find_images(folder, self._unread))
-        places = {path.parent for path in paths} - {folder}
-        if places:
+        if places := {path.parent for path in paths} - {folder}:
             every = subfolders(folder)
-            for inner in set(every) - set(_without_masks(every)):
-                self._note("left out folders that look like masks or unlabelled images", inner)
+            for inner in set(every) - set(self._without_masks(every)):
                 paths = [path for path in paths if not path.is_relative_to(inner)]
                 places = {place for place in places if not place.is_relative_to(inner)}
         if len(places) > 1 or not all(is_generic(place.name) for place in places):
             self._note("these classes include the images of their subfolders", folder)
         if any(_MASK_FILE.search(path.name) for path in paths) and "mask" not in words(folder.name):
             self._note("these classes include files that are named like masks", folder)
-        return list(map(str, paths))
-
-    def _check_loose(self, top: Path, children: list[Path]) -> None:
-        if (loose := _loose_images(top)) and not children:
-            raise DataError(
-                f"{top} holds images but no class folders; give the folder above the classes' folders, "
-                "or add a label file"
-            )
-        self._stray += loose
+        self.classes[key] += [(str(path), "") for path in paths]
 
     def _note(self, notice: str, folder: Path) -> None:
         self._notices[notice].append(folder.relative_to(self._root).as_posix())
 
-    def _report(self, names: list[str], splits: dict[Path, str]) -> None:
-        names = list(dict.fromkeys(names))
+    def _report(self, splits: dict[Path, str]) -> None:
+        names = list(dict.fromkeys(name for name, _, _ in self.classes))
         outer = {name.partition("/")[0] for name in names}
         if not splits and len(splits_among(outer)) == len(outer):
             self._notices["these folders are read as classes, and not as splits"] = names
@@ -163,10 +148,13 @@ class ClassFolders:
             log.warning(f"{self._root}: took the classes from the folders, and {others}")
 
 
+def folders_in(folder: Path) -> list[Path]:
+    return [folder / entry.name for entry in listing(folder) if entry.is_dir()]
+
+
 def subfolders(folder: Path) -> list[Path]:
     """The folders directly inside that have an image somewhere below them."""
-    found = [folder / entry.name for entry in listing(folder) if entry.is_dir()]
-    return [inner for inner in found if any(find_images(inner))]
+    return [inner for inner in folders_in(folder) if any(find_images(inner))]
 
 
 def is_flat(folder: Path) -> bool:
@@ -180,7 +168,7 @@ def is_flat(folder: Path) -> bool:
 
 def split_folders(root: Path) -> dict[Path, str]:
     """The folders that are splits. "train" is also a common class, whose folder holds images, not classes."""
-    folders = [root / entry.name for entry in listing(root) if entry.is_dir()]
+    folders = folders_in(root)
     named = splits_among(folder.name for folder in folders)
     splits = {root / name: split for name, split in named.items() if not is_flat(root / name)}
     plain: dict[str, Path] = {}
@@ -225,10 +213,6 @@ def _splits_in_classes(folders: list[Path]) -> dict[str, str]:
         names |= inner
     splits = splits_among(names)
     return splits if len(splits) == len(names) > 1 else {}
-
-
-def _loose_images(folder: Path) -> list[str]:
-    return [entry.path for entry in listing(folder) if is_image(entry)]
 
 
 def _is_two_level(folders: list[Path]) -> bool:

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch.utils.data import IterableDataset
 
-from episodes.catalog import Catalog, ChainStore, ClassEntry, Store
+from episodes.catalog import IN_MEMORY, Catalog, ChainStore, ClassKey, Store
 from episodes.classes import plain_label
 from episodes.dataset import Dataset
 from episodes.errors import DataError, counted, log, some_of
@@ -22,10 +22,16 @@ from episodes.hints import Hints
 from episodes.images import LazyImage, is_encoded, read_image, rereadable
 from episodes.labels.columns import image_column, read_columns
 from episodes.labels.locating import Locator
-from episodes.labels.table import Table, from_records
-from episodes.naming import SPLITS, split_named, splits_among
+from episodes.labels.table import Table, columns_of
+from episodes.naming import split_named, splits_among
 from episodes.sources.manifest import catalog_of, list_rows, listed_images
-from episodes.sources.torch_datasets import behind_loader, class_names, groups_of, labels_of, listed_labels
+from episodes.sources.torch_datasets import (
+    behind_loader,
+    class_names,
+    labels_and_groups,
+    listed_labels,
+    origins,
+)
 
 
 class ItemStore(Store):
@@ -52,15 +58,8 @@ class ItemStore(Store):
         return self.digest(key)
 
     def files(self) -> Iterable[str]:
-        return _files_behind(self._items)
-
-
-def _files_behind(items: Any) -> Iterable[str]:
-    if isinstance(items, Dataset):
-        return items.catalog.store.files()
-    if isinstance(items, ConcatDataset):
-        return chain.from_iterable(map(_files_behind, items.datasets))
-    return _files_behind(items.dataset) if isinstance(items, Subset) else ()
+        opened = {part for part, _ in origins(self._items) if isinstance(part, Dataset)}
+        return chain.from_iterable(part.catalog.store.files() for part in opened)
 
 
 def read_object(source: Any, hints: Hints, as_examples: bool, name: str | None = None) -> Catalog:
@@ -77,9 +76,7 @@ def read_object(source: Any, hints: Hints, as_examples: bool, name: str | None =
     items = _as_items(source)
     if isinstance(_first_item(items), Mapping):
         return _read_table(_table_of_items(source, items, name, hints), hints, as_examples)
-    return _catalog(name, ItemStore(name, items, hints, 0), labels_of(items), class_names(items)).with_groups(
-        groups_of(items)
-    )
+    return _catalog(name, ItemStore(name, items, hints, 0), *labels_and_groups(items), class_names(items))
 
 
 def images_of(source: Any, hints: Hints) -> list[LazyImage]:
@@ -91,12 +88,12 @@ def images_of(source: Any, hints: Hints) -> list[LazyImage]:
     if table := _as_table(source, name, hints):
         if store := _store_of(table, hints):
             return list(map(store.lazy, range(len(table.numbers))))
-        return list(listed_images(table, hints, Locator(Path())))
+        return list(listed_images(table, hints, Locator(Path()), None))
     items = _as_items(source)
     first = _first_item(items)
     field = 0 if isinstance(first, tuple | list) else None
     if isinstance(first, Mapping):
-        field = list(first)[image_column(from_records(name, "records", [first], [0], unit="item"), hints)]
+        field = image_column(Table(name, "records", columns_of(name, [first]), [0]), hints)
     return list(map(ItemStore(name, items, hints, field).lazy, range(len(items))))
 
 
@@ -140,7 +137,7 @@ def _read_arrays(images: Any, labels: Any, hints: Hints) -> Catalog:
         images = images.to_numpy() if hasattr(images, "columns") else list(images)
     if isinstance(images, list | tuple):
         images = list(map(rereadable, images))
-    return _catalog("arrays", ItemStore("arrays", images, hints), list(labels), None)
+    return _catalog("arrays", ItemStore("arrays", images, hints), list(labels), [], None)
 
 
 def _read_splits(source: Mapping[Any, Any], hints: Hints, as_examples: bool) -> Catalog:
@@ -152,23 +149,19 @@ def _read_splits(source: Mapping[Any, Any], hints: Hints, as_examples: bool) -> 
         for key, part in source.items()
         if str(key) in splits
     ]
-    store = ChainStore(
-        [part.store for _, part in parts], (1 + max(part.all_keys(), default=0) for _, part in parts)
-    )
-    entries = [
-        ClassEntry(entry.name, split, np.asarray(entry.keys) + start)
-        for (split, part), start in zip(parts, store.starts, strict=False)
-        for entry in part.entries
-    ]
-    if not entries and not as_examples:
-        raise DataError(f"{name} has no labelled images")
-    entries.sort(key=lambda entry: SPLITS.index(entry.split or "train"))
-    groups = [""] * store.starts[-1]
-    for (_, part), start in zip(parts, store.starts, strict=False):
+    sizes = [1 + max(part.all_keys(), default=0) for _, part in parts]
+    store = ChainStore([part.store for _, part in parts], sizes)
+    members: dict[ClassKey, list[int]] = defaultdict(list)
+    groups = [""] * sum(sizes)
+    for (split, part), start in zip(parts, store.starts, strict=False):
+        for entry in part.entries:
+            members[entry.name, split, ()] += [start + key for key in entry.keys]
         for key, group in part.groups_by_key().items():
             groups[start + key] = group
+    if not members and not as_examples:
+        raise DataError(f"{name} has no labelled images")
     numbered = all(part.numbered for _, part in parts if part.entries)
-    return Catalog(name, entries, store, numbered=numbered).with_groups(groups)
+    return replace(Catalog.of(name, members, store, groups, IN_MEMORY), numbered=numbered)
 
 
 def _as_table(source: Any, name: str, hints: Hints) -> Table | None:
@@ -193,10 +186,16 @@ def _as_table(source: Any, name: str, hints: Hints) -> Table | None:
         return None
     if len({len(column) for column in columns}) != 1 or not columns[0]:
         raise DataError(f"{name} needs columns of one length, with at least one row")
-    return Table(name, "a table in memory", list(map(str, names)), columns, range(len(columns[0])), "row")
+    return Table(
+        name,
+        "a table in memory",
+        dict(zip(map(str, names), columns, strict=True)),
+        range(len(columns[0])),
+        "row",
+    )
 
 
-def _with_names(cells: list[Any], feature: Any) -> list[Any]:
+def _with_names(cells: Sequence[Any], feature: Any) -> Sequence[Any]:
     """Hugging Face keeps a class as its position among the names, and no label as -1."""
     names = getattr(feature, "names", None)
     return [names[cell] if cell is not None and cell >= 0 else None for cell in cells] if names else cells
@@ -212,12 +211,8 @@ def _table_of_items(source: Any, items: Any, name: str, hints: Hints) -> Table:
         return value.tolist() if hasattr(value, "tolist") else value
 
     records = [{key: small(key, value) for key, value in items[index].items()} for index in range(len(items))]
-    table = from_records(name, "dictionaries in memory", records, range(len(records)), unit="item")
-    columns: list[Sequence[Any]] = [
-        _with_names(list(cells), features.get(key))
-        for key, cells in zip(table.names, table.columns, strict=True)
-    ]
-    return replace(table, columns=columns)
+    columns = {key: _with_names(cells, features.get(key)) for key, cells in columns_of(name, records).items()}
+    return Table(name, "dictionaries in memory", columns, range(len(records)), "item")
 
 
 def _store_of(table: Table, hints: Hints) -> ItemStore | None:
@@ -234,21 +229,19 @@ def _store_of(table: Table, hints: Hints) -> ItemStore | None:
 
 def _read_table(table: Table, hints: Hints, as_examples: bool) -> Catalog:
     if not (store := _store_of(table, hints)):
-        listing = list_rows(table, hints, Locator(Path.cwd()), Path.cwd(), None)
+        listing = list_rows(table, hints, Locator(Path.cwd()), None)
         return catalog_of(table.where, [listing], hints, as_examples)
     columns = read_columns(table, hints)
-    members = defaultdict(list)
-    for key, (label, split) in enumerate(zip(columns.labels, columns.splits, strict=True)):
-        if label:
-            place = SPLITS.index(split or "train"), literal_eval(label) if columns.numbered else label, split
-            members[place].append(key)
+    members: dict[ClassKey, list[int]] = defaultdict(list)
+    keys = [key for key, label in enumerate(columns.labels) if label]
+    for key in sorted(keys, key=lambda key: (literal_eval if columns.numbered else str)(columns.labels[key])):
+        members[columns.labels[key], columns.splits[key], ()].append(key)
     if not members and not as_examples:
         raise DataError(f"{table.where} has no labelled images")
     if empty := columns.labels.count(""):
         log.warning(f"{table.where}: left out {counted(empty, 'row')} whose label is empty")
-    entries = [ClassEntry(str(key[1]), key[2], np.array(members[key])) for key in sorted(members)]
-    layout = f"{table.kind}, {columns.note}"
-    return Catalog(table.where, entries, store, "flat", layout, columns.numbered).with_groups(columns.groups)
+    catalog = Catalog.of(table.where, members, store, columns.groups, f"{table.kind}, {columns.note}")
+    return replace(catalog, numbered=columns.numbered)
 
 
 def _as_items(source: Any) -> Any:
@@ -266,13 +259,10 @@ def _as_items(source: Any) -> Any:
 
 def _first_item(dataset: Any) -> Any:
     """Or (), where the items are known to be (image, label): the first image may be the corrupt one."""
-    inner = dataset
-    while isinstance(inner, ConcatDataset | Subset):
-        inner = inner.dataset if isinstance(inner, Subset) else inner.datasets[0]
-    return dataset[0] if len(dataset) and listed_labels(inner) is None else ()
+    return dataset[0] if len(dataset) and listed_labels(origins(dataset)[0][0]) is None else ()
 
 
-def _catalog(name: str, store: ItemStore, labels: list[Any], names: Any) -> Catalog:
+def _catalog(name: str, store: ItemStore, labels: list[Any], groups: list[str], names: Any) -> Catalog:
     members = defaultdict(list)
     for key, label in enumerate(labels):
         members[plain_label(label, f"{store.locate(key)}: ")].append(key)
@@ -281,8 +271,6 @@ def _catalog(name: str, store: ItemStore, labels: list[Any], names: Any) -> Cata
     if len({isinstance(label, str) for label in members}) > 1:
         raise DataError(f"{name}: labels must be all integers or all strings")
     named = names is not None and len(set(names)) == len(names) and members.keys() <= set(range(len(names)))
-    entries = [
-        ClassEntry(str(names[label] if named else label), None, np.array(members[label]))
-        for label in sorted(members)
-    ]
-    return Catalog(name, entries, store, numbered=not named and isinstance(next(iter(members)), int))
+    classes = {(str(names[n] if named else n), None, ()): members[n] for n in sorted(members)}
+    numbered = not named and isinstance(next(iter(members)), int)
+    return replace(Catalog.of(name, classes, store, groups, IN_MEMORY), numbered=numbered)  # type: ignore[arg-type]

@@ -29,20 +29,45 @@ def behind_loader(source: Any) -> Any:
     return Subset(source.dataset, list(dict.fromkeys(map(int, indices))))
 
 
-def labels_of(dataset: Any) -> list[Any]:
-    listed = listed_labels(dataset)
-    if listed is not None and len(listed) == len(dataset):
-        return listed
-    labels = []
-    for index in range(len(dataset)):
-        item = dataset[index]
+def origins(dataset: Any) -> list[tuple[Any, int]]:
+    """For each item, the dataset behind any `Subset` and `ConcatDataset`, and the item's index there."""
+    getter = getattr(type(dataset), "__getitem__", None)
+    if getter is Subset.__getitem__:
+        whole = origins(dataset.dataset)
+        return [whole[index] for index in dataset.indices]
+    if getter is ConcatDataset.__getitem__:
+        return [origin for part in dataset.datasets for origin in origins(part)]
+    return [(dataset, index) for index in range(len(dataset))]
+
+
+def labels_and_groups(dataset: Any) -> tuple[list[Any], list[str]]:
+    """Each item's label, and its group or "". Only an opened dataset declares groups."""
+    items, labels, groups = origins(dataset), [], []
+    parts = {id(part): part for part, _ in items}
+    lists = {key: (listed_labels(part), class_names(part), _groups(part)) for key, part in parts.items()}
+    known: dict[Any, str] = {}
+    for part, index in items:
+        listed, names, declared = lists[id(part)]
+        item = (None, listed[index]) if listed and len(listed) == len(part) else part[index]
         if not isinstance(item, tuple | list) or len(item) < 2:
             raise DataError(
                 f"a dataset's items must be (image, label) pairs or dictionaries, not {type(item).__name__}; "
                 "images without labels need them given too"
             )
         labels.append(item[1])
-    return labels
+        groups.append(declared.get(part.key(index), "") if declared else "")
+        # Each part numbers its own classes from 0, so one that lacks a class shifts all later ones.
+        is_named = len(parts) > 1 and names is not None and (n := plain_label(item[1])) in range(len(names))
+        if is_named and known.setdefault(n, name := str(names[n])) != name:
+            raise DataError(
+                f"the label {n} is {known[n]!r} in one part of this ConcatDataset and {name!r} in another: "
+                "number the classes alike with a target_transform, or give (images, labels)"
+            )
+    return labels, groups
+
+
+def _groups(dataset: Any) -> dict[int, str]:
+    return dataset.catalog.groups_by_key() if isinstance(dataset, Dataset) else {}
 
 
 def listed_labels(dataset: Any) -> list[Any] | None:
@@ -50,13 +75,6 @@ def listed_labels(dataset: Any) -> list[Any] | None:
     if isinstance(dataset, Dataset):
         return [dataset.label(index) for index in range(len(dataset))]
     getter = type(dataset).__getitem__
-    if getter is Subset.__getitem__:
-        whole = listed_labels(dataset.dataset)
-        return None if whole is None else [whole[index] for index in dataset.indices]
-    if getter is ConcatDataset.__getitem__:
-        each = list(map(labels_of, dataset.datasets))
-        _check_same_classes(dataset.datasets, each)
-        return list(chain.from_iterable(each))
     # Another class may mean something else by these names, or change its labels on the way out.
     is_torchvision = getattr(getter, "__module__", "").startswith("torchvision.")
     if not is_torchvision or getattr(dataset, "target_transform", None):
@@ -68,35 +86,6 @@ def listed_labels(dataset: Any) -> list[Any] | None:
         if attribute in used and np.ndim(labels := getattr(dataset, attribute, 0)) == 1:
             return list(labels)  # type: ignore[arg-type]
     return None
-
-
-def _check_same_classes(parts: list[Any], labels: list[list[Any]]) -> None:
-    """Each part numbers its own classes from 0, so one that lacks a class shifts all later ones."""
-    known: dict[int, str] = {}
-    for part, used in zip(parts, labels, strict=True):
-        names = class_names(part)
-        numbers = set() if names is None else set(map(plain_label, used))
-        for number, name in enumerate(() if names is None else names):
-            if number in numbers and known.setdefault(number, str(name)) != str(name):
-                raise DataError(
-                    f"the label {number} is {known[number]!r} in one part of this ConcatDataset and "
-                    f"{name!r} in another: number the classes alike with a target_transform, or give "
-                    "(images, labels)"
-                )
-
-
-def groups_of(dataset: Any) -> list[str]:
-    """Each item's group or "", where it comes from an opened dataset that declares groups."""
-    if isinstance(dataset, Dataset):
-        names = dataset.catalog.groups_by_key()
-        return [names.get(key, "") for key in dataset.catalog.all_keys()]
-    getter = type(dataset).__getitem__
-    if getter is Subset.__getitem__:
-        whole = groups_of(dataset.dataset)
-        return [whole[index] for index in dataset.indices]
-    if getter is ConcatDataset.__getitem__:
-        return [group for part in dataset.datasets for group in groups_of(part)]
-    return [""] * len(dataset)
 
 
 def class_names(dataset: Any) -> Any:
