@@ -47,9 +47,8 @@ class PassedOver:
     def other_formats(self) -> str:
         """Words for the files that may be images or hold some, or nothing."""
         count, listed = self._listed(self._counts.keys() - _LABEL_FORMATS)
-        return (
-            listed and f"{counted(count, 'file in a format', 'files in formats')} that can't be read {listed}"
-        )
+        files = counted(count, "file in a format", "files in formats")
+        return listed and f"{files} that can't be read {listed}"
 
     def label_files(self) -> str:
         """Words for the files that may hold labels, or nothing."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from episodes.catalog import Catalog, ClassEntry, Store
+from episodes.catalog import Catalog, ClassEntry, Store, select
 from episodes.dataset import Dataset
 from episodes.errors import DataError, MissingSplit, counted, log, some_of
 from episodes.finding import LABEL_SUFFIXES, expand_wildcards
@@ -20,7 +20,6 @@ from episodes.sources.memory import is_arrays, is_by_split, is_table, read_objec
 from episodes.sources.packed import read_packed
 from episodes.sources.records import SPEC, read_records
 from episodes.sources.roots import PACKED_SUFFIXES, datasets_in, official_choice
-from episodes.splits import select
 
 _UNREAD = {
     **dict.fromkeys((".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"), "unpack an archive first"),

@@ -38,9 +38,8 @@ def read_delimited(file: Path, hints: Hints, exists: Callable[[str], bool]) -> T
         if any(cells := _cells(line, delimiter)) and (len(cells) > 1 or delimiter == " ")
     ]
     first = next((line for line in lines if any(map(names_image, line.cells))), None)
-    named = [line for line in lines if any(usual_names(line.cells, hints))]
-    named = [line for line in named if not first or line.number < first.number]
-    named.sort(key=lambda line: line.delimiter == " ")  # a title may well hold the word "image"
+    named = [line for line in lines if _has_usual_name(line, first, hints)]
+    named.sort(key=lambda line: (not _is_own_header(line), line.delimiter == " "))
     if header := next((line for line in named if all(usual_names(line.cells, hints))), None):
         return _below_header(file, text, header)
     is_listed = names_image if first else exists
@@ -54,7 +53,8 @@ def read_delimited(file: Path, hints: Hints, exists: Callable[[str], bool]) -> T
                 return _below_header(file, text, above[-1])
             rows = _spaced(text, line.number, exists) if line.delimiter == " " else _rows(file, text, line)
             return _without_header(file, list(rows), is_listed, hints)
-    if named:  # no image is there, or there are no rows: a later step says which
+    # No image is there, or there are no rows: a later step says which.
+    if named := [line for line in named if line.delimiter != " " or len(line.cells) == 1]:
         return _below_header(file, text, named[0])
     raise NoLabels(
         f"{file} has no header with usual names such as path and label, and no line that names an image; "
@@ -64,6 +64,17 @@ def read_delimited(file: Path, hints: Hints, exists: Callable[[str], bool]) -> T
 
 def _cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+
+
+def _is_own_header(line: _Line) -> bool:
+    return {"path", "label"} <= set(map(str.lower, line.cells))
+
+
+def _has_usual_name(line: _Line, first: _Line | None, hints: Hints) -> bool:
+    """Whether a line above the first row has a column's usual name, and isn't a sentence with that word."""
+    is_sentence = line.delimiter == " " and (len(line.cells) > 3 or "," in "".join(line.cells))
+    is_above = first is None or line.number < first.number
+    return _is_own_header(line) or (is_above and not is_sentence and any(usual_names(line.cells, hints)))
 
 
 def _is_header(above: _Line, row: _Line, hints: Hints) -> bool:

@@ -100,16 +100,14 @@ class _LabelFiles:
     def instead_of_folders(self, files: list[Path], top: Path, split: str | None) -> list[Listing]:
         """Class folders stand, unless files divide them into splits or hold other labels."""
         named, listings = _splits_of(files) if split is None else {}, self._read(files, split)
-        for file in filter(self._errors.__contains__, files):
-            is_list = file in named and len(set(named.values())) > 1
-            if (is_list or {"split", "splits"} & set(words(file.stem))) and self._is_refused(file):
-                self.broken_splits = str(self._errors[file])
         lists = [each for each in listings if each.file in named]
         if any(map(self._has_mistake, named)) and set(named.values()) != {"train"}:
             listings, lists = [each for each in listings if each not in lists], []
-        better = (
-            lists if any(map(_has_splits, lists)) else [e for e in listings if self._says_more(e, top, split)]
-        )
+        unread = list(named) if not lists and len(set(named.values())) > 1 else []
+        unread += [f for f in files if {"split", "splits"} & set(words(f.stem)) and self._has_mistake(f)]
+        self.broken_splits = next(map(str, filter(None, map(self._errors.get, unread))), "")
+        divide = any(map(_has_splits, lists))
+        better = lists if divide else [each for each in listings if self._says_more(each, top, split)]
         try:
             return self.choose([each.file for each in better], split)
         except DataError as error:

@@ -110,7 +110,8 @@ def list_rows(table: Table, hints: Hints, locator: Locator, split: str | None) -
     """`split` is that of the whole table, unless it has a column for it."""
     columns, cells = read_columns(table, hints, has_folders=True), locator.cells(table, hints)
     bare, in_memory = columns.from_folders, "memory" in table.kind
-    names, name_files = class_names(set(columns.labels) - {""}, [] if in_memory else map(Path, locator.roots))
+    roots = list(map(Path, locator.roots))
+    names, name_files = class_names(set(columns.labels) - {""}, [] if in_memory else roots)
     rows, missing, unlabelled, videos = [], [], [], []
     for position, cell in enumerate(cells):
         label, own = columns.labels[position], columns.splits[position] or split
@@ -120,7 +121,7 @@ def list_rows(table: Table, hints: Hints, locator: Locator, split: str | None) -
         elif not label and not bare:
             unlabelled.append(str(table.numbers[position]))
         elif path := _find(table, position, locator, cell, own, label):
-            rows.append(Row(path, label or _folder_label(table, path, locator.folder), own, group, position))
+            rows.append(Row(path, label or _folder_label(table, path, roots), own, group, position))
         elif bare and (found := locator.class_folder(cell)):
             rows += [Row(str(path), as_seen(cell), own, group, position) for path in find_images(found)]
         elif hints.missing_ok and label:
@@ -178,9 +179,9 @@ def _find(table: Table, row: int, locator: Locator, cell: str, split: str | None
         raise DataError(f"{table.place(row)}: {error}") from None
 
 
-def _folder_label(table: Table, path: str, folder: Path) -> str:
+def _folder_label(table: Table, path: str, roots: list[Path]) -> str:
     parent = Path(path).parent
-    if parent == folder or is_no_class(parent.name) and parent.parent == folder:
+    if parent in roots or is_no_class(parent.name) and parent.parent in roots:
         raise NoLabels(f"{table.where} lists images without labels: write each one's label after its path")
     return as_seen(parent.name)
 

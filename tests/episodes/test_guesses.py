@@ -39,6 +39,7 @@ def test_one_label_typed_in_two_ways_stops(tmp_path, labels):
         with pytest.raises(DataError, match="--distinct_labels") as caught:
             open_dataset(source)
         assert all(repr(label) in str(caught.value) for label in labels)
+        assert str(caught.value).startswith(("DataFrame: ", f"{tmp_path / 'labels.csv'}: "))
         assert open_dataset(source, distinct_labels=True).classes == sorted(labels)
 
 

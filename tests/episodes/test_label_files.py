@@ -288,6 +288,7 @@ def test_examples_may_be_unlabelled_and_the_truth_may_be_missing(scene):
         ("_classes.csv", "filename,a,b\nant0.jpg,0.7,0.3", "line 2: .* not 0 or 1"),
         ("a.txt", "ant0.jpg\nant1.jpg", "without labels"),
         ("a.csv", 'path,label,note\nant0.jpg,a,"small\nant1.jpg,b,', "line 2: .* quote left open"),
+        ("a.csv", "path,label\nant0.jpg,a\0", "NUL character"),
         ("a.xlsx", "", "save a spreadsheet as CSV"),
     ],
     ids=lambda value: value[:20],

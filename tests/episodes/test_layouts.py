@@ -206,3 +206,9 @@ def test_examples_leave_out_the_test_images_that_the_truth_has(scene, caplog):
     examples = read_labelled(scene.root, to_learn_from=True)
     assert {image.path.parts[-3] for image in examples.images} == {"train"}
     assert "left its 6 test images out" in caplog.text
+
+
+def test_a_list_without_labels_makes_no_class_of_the_images_folder(scene):
+    scene.images("images/{stem}.jpg")
+    with pytest.raises(DataError, match="lists images without labels"):
+        open_dataset(scene.table("meta/train.txt", "", "{stem}.jpg"))

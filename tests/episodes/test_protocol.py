@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from episodes import Dataset, Episodes, open_dataset
+from episodes.catalog import select
 from episodes.sources.records import read_records
-from episodes.splits import select
 
 OFFICIAL = json.loads(Path(__file__).with_name("sampler_statistics.json").read_text())
 DRAWS = 1500
