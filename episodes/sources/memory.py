@@ -84,7 +84,7 @@ def images_of(source: Any, hints: Hints) -> list[LazyImage]:
         return list(listed_images(table, hints, Locator(Path()), None))
     items = _as_items(source)
     first = _first_item(items)
-    field = 0 if isinstance(first, tuple | list) else None
+    field: int | str | None = 0 if isinstance(first, tuple | list) else None
     if isinstance(first, Mapping):
         field = image_column(Table(name, "records", columns_of(name, [first]), [0]), hints)
     return list(map(ItemStore(name, items, hints, field).lazy, range(len(items))))
