@@ -1,12 +1,12 @@
-from .adaptation.heat_maps import overlay as overlay
 from .backbones.base import Backbone as Backbone
 from .backbones.base import Preprocessing as Preprocessing
 from .backbones.resnet import FilmResNet as FilmResNet
-from .classifier import Classifier as Classifier
+from .cascade import Classifier as Classifier
 from .ensemble import Ensemble as Ensemble
 from .features.cache import FeatureCache as FeatureCache
 from .heads import Head as Head
 from .heads import LinearClassifierAdaptationNetwork as LinearClassifierAdaptationNetwork
+from .heat_maps import overlay as overlay
 from .model import CNAPs as CNAPs
 from .networks import Encoder as Encoder
 from .networks import FilmGenerator as FilmGenerator

@@ -2,40 +2,45 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from cnaps.adaptation.copies import Groups
-from cnaps.adaptation.early_exit import EarlyExit
-from cnaps.adaptation.heat_maps import heat_maps
-from cnaps.adaptation.updating import updated
+from cnaps.adaptation.support import Groups, Support
 from cnaps.backbones.opening import BackboneSource
 from cnaps.compute.chunks import Chunks
 from cnaps.compute.devices import without_autocast
 from cnaps.config.limits import check_limits
+from cnaps.embedder import Embedder
+from cnaps.examples import Examples
+from cnaps.features.given import ROWS_AT_ONCE, NoBackbone, Rows, column_names
 from cnaps.features.pixels import Pixels
-from cnaps.heads.distances import allowed, class_directions
-from cnaps.heads.given_features import on_sphere
-from cnaps.heads.groups import content_order
-from cnaps.heads.pile import sample_size
+from cnaps.fitted import Fitted
+from cnaps.heads.given_features import FeatureHead, on_sphere
+from cnaps.heads.novelty import class_directions
+from cnaps.heat_maps import heat_maps
 from cnaps.interop.display import SHOWN, classifier_html
 from cnaps.interop.hub import HubMixin
+from cnaps.likelihoods import Categorical
 from cnaps.prediction import Answers, Prediction
+from cnaps.sampling import readapted, sampled
+from cnaps.saving import stored_task, task_state
 from cnaps.storage import container
-from cnaps.storage.container import under, with_prefix
+from cnaps.storage.container import Header, Tensors, under, with_prefix
 from cnaps.task import Task
+from cnaps.uncertainty import Dropout, Noise
+from cnaps.uncertainty.feature_calibration import FeatureCalibration
 from cnaps.uncertainty.held_out import HeldOut
 from cnaps.uncertainty.methods import Readapting
-from cnaps.uncertainty.noise import Noise
-from cnaps.uncertainty.sampling import current, noisy, sampled_answers, standing_in
 from cnaps.uncertainty.selection import check_count, doubt_of, is_embedded, next_picks
 from episodes.batches import Images, labelled_batch
-from episodes.classes import Label, Labels
+from episodes.classes import Label, Labels, as_labels
 
-_EXPORTED_RATES = (0.01, 0.02, 0.05, 0.1, 0.2)
+Embed = Callable[[Embedder, Tensor], Tensor]
+"""Gives the features [n, d] under an embedder, on its device, of the queries at some positions [n]."""
 
 
 class Classifier(HubMixin):
@@ -44,6 +49,7 @@ class Classifier(HubMixin):
     Attributes:
         task: What `CNAPs.condition` returned.
         held_out: The examples, each answered by a head that never saw it: `accuracy` and `suspects()`.
+        early_exit: With `fast`, the small pass for easy queries, if there is one. Set None to drop it.
         noise: The Monte Carlo method that sampling uses unless it is given another.
         chunk_size: Images that go through the network at once. It changes memory, not results.
 
@@ -54,31 +60,37 @@ class Classifier(HubMixin):
         (['0', '1', '2', '3'], 0, 1.0)
         >>> classifier.suggest("photos", 1), classifier.explain("photos").shape
         ([0], torch.Size([1, 24, 24]))
-        >>> classifier.update("photos", ["new"]).save("five.safetensors")
-        >>> Classifier.load("five.safetensors").predict("photos").labels
+        >>> classifier.save("four.safetensors")
+        >>> Classifier.load("four.safetensors").update("photos", ["new"]).predict("photos").labels
         ['new']
     """
 
     _kind = "classifier"
+    early_exit: Any = None
 
     @without_autocast()
-    def __init__(
-        self,
-        task: Task,
-        *,
-        condition: Callable[..., Task] | None = None,
-        stored: tuple[Tensor, HeldOut] | None = None,
-    ) -> None:
-        """`condition` is the model's method. `stored` has a file's class directions and held-out answers."""
+    def __init__(self, task: Task, stored: Tensors | None = None) -> None:
+        """`stored` holds a file's tensors, which spare it the held-out answers."""
         if not isinstance(task, Task):
             raise ValueError(f"condition must return a cnaps.Task, not a {type(task).__name__}")
-        self.task, self._condition = task, condition
         if stored is None:
-            support = task.kept_support("a new classifier")
-            stored = class_directions(support.features.detach(), support.targets), support.held_out
-        self.directions, self.held_out = stored[0], stored[1].at_temperature(task.temperature)
-        self._exit: EarlyExit | None = None
-        self._knows_exit = self._drops_exit = False
+            fitted, support = task.learned("a new classifier")
+            self.directions = class_directions(fitted.examples.features.detach(), fitted.examples.targets)
+            held_out = fitted.held_out.among(support.positions)
+        else:
+            answers: dict[str, Any] = under("held_out", stored)
+            self.directions, held_out = stored["directions"], HeldOut(**answers)
+        self.task, self.held_out = task, task.likelihood.judged(held_out)
+
+    @classmethod
+    def suits(cls, task: Task) -> bool:
+        """Whether `of` should make this subclass for the task."""
+        return False
+
+    @classmethod
+    def of(cls, task: Task, stored: Tensors | None = None) -> Self:
+        """The classifier of a task that `CNAPs.condition` gave."""
+        return next((kind for kind in cls.__subclasses__() if kind.suits(task)), cls)(task, stored)
 
     @classmethod
     @torch.no_grad()
@@ -107,14 +119,27 @@ class Classifier(HubMixin):
             (['a', 'b'], [False, True])
         """
         check_limits({"seed": seed})
-        task = Task.of_features(features, labels, groups=groups, pile=pile, seed=seed)
-        return cls(task, condition=Task.of_features)
+        rows, labels = Rows(features), as_labels(labels)
+        support, likelihood = Support.of(rows, labels, groups), Categorical.of(labels, FeatureCalibration())
+        examples = Examples(rows[:], likelihood.targets(labels, rows[:]), support.find_groups)
+        backbone = NoBackbone(rows[:].shape[1], column_names(features))
+        task = Task.of(
+            Embedder(backbone, rows.preprocessing, Chunks(ROWS_AT_ONCE)),
+            Fitted(FeatureHead(backbone.width), examples),
+            likelihood,
+            Dropout(placement="last", exempt_input=False),
+            support=support,
+        )
+        return cls(task if pile is None else task.with_pile(pile, seed))
 
     def __repr__(self) -> str:
         return f"Classifier({self.task.summary})"
 
     def _repr_html_(self) -> str:
-        return classifier_html(self)
+        support, examples = self.task.support, (self.task.support.labels if self.task.support else [])
+        return classifier_html(
+            repr(self), self.classes, self.held_out.accuracy, examples, support.pixels if support else None
+        )
 
     @property
     def classes(self) -> list[Label]:
@@ -123,30 +148,22 @@ class Classifier(HubMixin):
 
     @property
     def copies(self) -> int:
-        """How many of the examples had the pixels and the label of another. 0 in a loaded classifier."""
-        origins = self.task.support and self.task.support.origins
-        return origins.copies if origins else 0
+        """How many of the examples had the pixels and the label of another, and so count once."""
+        return self.task.support.copies if self.task.support else 0
 
     @property
     def groups(self) -> list[list[int]]:
         """The positions of the examples in each group that is held out together, declared or found."""
-        support = self.task.support
-        if support is None or support.origins is None or (numbers := support.context.groups) is None:
+        if (support := self.task.support) is None or (numbers := support.find_groups()) is None:
             return []
-        shared = (numbers.bincount() > 1).nonzero().cpu()
-        return sorted(support.origins.positions[numbers.cpu() == number].tolist() for number in shared)
+        return sorted(
+            support.positions[numbers == each].tolist() for each in (numbers.bincount() > 1).nonzero()
+        )
 
     @property
-    def early_exit(self) -> EarlyExit | None:
-        """With `fast`, the small pass for easy queries, if the examples allow one. Set None to drop it."""
-        if not self._knows_exit:
-            with torch.no_grad(), without_autocast():
-                self._exit, self._knows_exit = EarlyExit.of(self.task), True
-        return self._exit
-
-    @early_exit.setter
-    def early_exit(self, early: EarlyExit | None) -> None:
-        self._exit, self._knows_exit, self._drops_exit = early, True, early is None
+    def example_features(self) -> Tensor:
+        """The examples' features [N, d] or, where a file has none, the classes' directions [way, d]."""
+        return self.task.fitted.examples.features if self.task.fitted else self.directions
 
     @property
     def noise(self) -> Noise:
@@ -154,15 +171,15 @@ class Classifier(HubMixin):
 
     @noise.setter
     def noise(self, noise: Noise) -> None:
-        self.task.noise = noise
+        self.task = replace(self.task, noise=noise)
 
     @property
     def chunk_size(self) -> int:
-        return self.task.chunks.size
+        return self.task.embedder.chunks.size
 
     @chunk_size.setter
     def chunk_size(self, size: int) -> None:
-        self.task.chunks = Chunks(size)
+        self.task = replace(self.task, embedder=self.task.embedder.changed(chunks=Chunks(size)))
 
     @torch.no_grad()
     @without_autocast()
@@ -199,66 +216,47 @@ class Classifier(HubMixin):
         if samples > 1 and transductive:
             raise ValueError("transductive refinement and sampling can't be combined")
         check_limits({"samples": samples, "seed": seed})
-        task = self.task
-        pixels = task.pixels(images, reused=readapt)
+        pixels = self.task.embedder.pixels(images, reused=readapt)
         if not len(pixels):
             return self.predict_features(self.directions[:0])
-        prediction = self._predicted(pixels, samples, seed, noise, readapt, transductive)
+        if transductive:
+            self.task.learned("transductive refinement")  # refused before any image is embedded
+            features = self.embed(pixels)
+            prediction = self.with_pile(features).predict_features(features)
+        elif samples == 1:
+            prediction = self._prediction(_joined(map(self._answer_images, self._chunks(pixels))))
+        else:
+            prediction = self._sampled(pixels, samples, seed, noise or self.noise, readapt)
         prediction.shown = pixels.select(torch.arange(min(len(pixels), SHOWN)))
         return prediction
 
-    def _predicted(
-        self, pixels: Pixels, samples: int, seed: int, noise: Noise | None, readapt: bool, transductive: bool
-    ) -> Prediction:
-        task = self.task
-        if transductive:
-            task.kept_support("transductive refinement")  # refused before any image is embedded
-            return self.predict_features(torch.cat(list(map(task.embed, self._chunks(pixels)))), transductive)
-        if samples == 1:
-            return self._prediction(_joined(map(self._soonest_answers, self._chunks(pixels))))
-        other_tasks = isinstance(noise or task.noise, Readapting)
-        if readapt and not other_tasks:
-            answers = Answers.mean(self._readapted(pixels, noise, seed, sample) for sample in range(samples))
-        else:
-            streams = (sampled_answers(task, chunk, samples, seed, noise) for chunk in self._chunks(pixels))
-            answers = _joined(Answers.mean(self._answers(*a) for a in s) for s in streams)
-        if not other_tasks and (noise or task.noise).placement == "last":
-            return self._prediction(answers)
-        # Noise in the backbone makes every image look novel, so the threshold needs a pass without it.
-        plain = self._answered(pixels).novelty.cpu()
-        # Another task's features can't be compared with this one's classes.
-        return self._prediction(answers._replace(novelty=plain) if other_tasks else answers, plain)
-
     @torch.no_grad()
     @without_autocast()
-    def predict_features(
-        self, features: Any, transductive: bool = False, *, stopped: Tensor | None = None
-    ) -> Prediction:
-        """`predict` for images whose features [Q, d] from `embed` are known, as a tensor or an array.
-
-        `stopped`, bool [Q], marks the rows that come from the early exit's embedder instead.
-        """
-        task = self.task
-        if task.reads_features:
-            features = task.pixels(features)[:]
-        elif is_embedded(features, self.directions.shape[1]):
-            features = torch.as_tensor(features).to(self.directions)
-        else:
+    def predict_features(self, features: Any) -> Prediction:
+        """`predict` for images whose features [Q, d] from `embed` are known, as a tensor or an array."""
+        if self.task.reads_features:
+            features = self.task.embedder.pixels(features)[:]
+        elif not is_embedded(features, self.directions.shape[1]):
             raise ValueError(
                 "predict_features takes a float matrix [Q, d] from embed: give images to predict"
             )
-        if not transductive:
-            return self._prediction(self._mixed_answers(features, stopped))
-        support = task.kept_support("transductive refinement")
-        piled = support.with_pile(features[content_order(features)[: sample_size(len(self.classes))]])
-        with standing_in({task.head: piled.layer()}):
-            logits = task.score(features) * (task.temperature / piled.temperature())
-        return self._prediction(self._answers(logits, features))
+        return self._prediction(self.answers(torch.as_tensor(features).to(self.directions)))
 
     @torch.no_grad()
-    def embed(self, images: Images) -> Tensor:
+    @without_autocast()
+    def predict_by(self, embed: Embed, count: int) -> Prediction:
+        """`predict` for so many queries, whose features come from `embed`, as from a cache of files."""
+        return self._prediction(self._answer(embed, count))
+
+    def answers(self, features: Tensor, task: Task | None = None) -> Answers:
+        """For features [Q, d] on its device, from its own task or from a noisy one."""
+        task = task or self.task
+        return Answers.of(task.score(features), task.layer.novelty_beside(self.directions, features))
+
+    @torch.no_grad()
+    def embed(self, images: Images | Pixels) -> Tensor:
         """Features [Q, d] of Q images from the adapted backbone, on the CPU. `suggest` takes them too."""
-        each = [self.task.embed(chunk).cpu() for chunk in self._chunks(self.task.pixels(images))]
+        each = [self.task.embed(chunk).cpu() for chunk in self._chunks(self.task.embedder.pixels(images))]
         return torch.cat(each) if each else self.directions[:0].cpu()
 
     @without_autocast()
@@ -284,10 +282,7 @@ class Classifier(HubMixin):
         self._check_has_backbone("heat maps")
         if size is not None and size < 1:
             raise ValueError(f"size must be at least 1, not {size}")
-        pixels = self.task.pixels(images)
-        if label is None and self.early_exit:  # its answer needn't be the full network's
-            label = self.predict(pixels.images).labels
-        maps = list(heat_maps(self.task, pixels, label, size))
+        maps = list(heat_maps(self.task, self.task.embedder.pixels(images), label, size))
         if len({each.shape for each in maps}) > 1:
             return maps
         return torch.stack(maps) if maps else torch.zeros(0, 0, 0)
@@ -301,7 +296,7 @@ class Classifier(HubMixin):
         *,
         groups: Groups | None = None,
         full_adaptation: bool = False,
-    ) -> "Classifier":
+    ) -> Self:
         """A new classifier with these examples too. This one stays as it is.
 
         Args:
@@ -311,25 +306,34 @@ class Classifier(HubMixin):
                 features that `embed` gave stay valid.
 
         Raises:
-            ValueError: If the classifier was loaded from a file, which holds no examples.
+            ValueError: If it was saved without its examples. A full adaptation also needs their images
+                and the model, which no file holds.
         """
-        self.task.kept_support("updating")
-        if full_adaptation and self._condition is None:
-            raise ValueError("a full adaptation needs the model: make the classifier with CNAPs.adapt")
-        own_groups = None
-        if not self.task.reads_features:
+        task, (fitted, old) = self.task, self.task.learned("updating")
+        is_full, own_groups = full_adaptation and not task.reads_features, None
+        if is_full and (task.model is None or old.pixels is None):
+            raise ValueError("a full adaptation needs the model and the images: make it with CNAPs.adapt")
+        if not task.reads_features:
             images, labels, own_groups = labelled_batch(images, labels)
         elif labels is None:
             raise ValueError("features need their labels")
-        groups, condition = (
-            own_groups if groups is None else groups,
-            self._condition if full_adaptation else None,
-        )
-        task = updated(self.task, images, labels, groups, condition)
-        grown = type(self)(task, condition=self._condition)
-        if self._drops_exit:
-            grown.early_exit = None
-        return grown
+        pixels = task.embedder.pixels(images, reused=True)
+        new = Support.of(pixels, as_labels(labels), own_groups if groups is None else groups, images)
+        support = old.joined(new, images)
+        support = support.distinct() if fitted.model_head.merges_copies else support
+        grown = task.readapted_to(support) if is_full else task.updated(support, pixels)
+        classes = replace(grown.likelihood.classes, container=task.likelihood.classes.container)
+        return self._with(replace(grown, likelihood=replace(grown.likelihood, classes=classes)))
+
+    @torch.no_grad()
+    def with_pile(self, pile: Images, seed: int = 0) -> Self:
+        """A new classifier that a pile has shaped, as `adapt(..., pile=)` gives.
+
+        Args:
+            pile: Unlabelled images, or their features [P, d] from `embed`.
+            seed: Picks the sample of a large pile of images.
+        """
+        return self._with(self.task.with_pile(pile, seed))
 
     @torch.no_grad()
     @without_autocast()
@@ -351,7 +355,7 @@ class Classifier(HubMixin):
             parts: Iterable[Tensor] = (part.to(self.directions) for part in features.split(1024))
             check_count(count, len(features))
         else:
-            pixels = self.task.pixels(pile)
+            pixels = self.task.embedder.pixels(pile)
             parts = map(self.task.embed, self._chunks(pixels))
             check_count(count, len(pixels))
         if not count:
@@ -359,31 +363,24 @@ class Classifier(HubMixin):
         each = [(self._placed(part), doubt_of(self.predict_features(part).probs)) for part in parts]
         places, doubt = map(torch.cat, zip(*each, strict=True))
         # Without its examples, such a classifier knows their means, of which `directions` lost the length.
-        has_means = self.task.reads_features and self.task.support is None
-        examples = on_sphere(self.task.head.values) if has_means else self._placed(self.example_features)
+        has_means = self.task.reads_features and self.task.fitted is None
+        examples = on_sphere(self.task.layer.values) if has_means else self._placed(self.example_features)
         return next_picks(places, count, examples, doubt)
 
     def _placed(self, features: Tensor) -> Tensor:
         """What `suggest` compares by the cosine. All the views of a large pile wouldn't fit in memory."""
         if self.task.reads_features:
-            return on_sphere(self.task.head.values, features)
+            return on_sphere(self.task.layer.values, features)
         return features[:, : self.task.embedder.frozen.width].cpu().clone()
 
-    @property
-    def example_features(self) -> Tensor:
-        """The support set's features [N, d] or, in a saved classifier, each class's direction [way, d]."""
-        return self.directions if self.task.support is None else self.task.support.features
-
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, examples: bool = True) -> None:
         """Write the task's values and a reference to the backbone as one safetensors file, which is replaced.
 
-        Raises:
-            ValueError: If the task overrides `embed`, `score` or `logits`.
+        Args:
+            examples: Keep what `update` needs: each example's features, label and groups, and a grey
+                thumbnail of 48 pixels. Leave them out of a file that you share.
         """
-        header, tensors = self.task.state()
-        tensors |= with_prefix("held_out", self.held_out.tensors()) | {"directions": self.directions}
-        tensors |= with_prefix("early_exit", self.early_exit.tensors() if self.early_exit else {})
-        container.write(Path(path).expanduser(), "classifier", header, tensors)
+        container.write(Path(path).expanduser(), "classifier", *self._state(examples))
 
     @classmethod
     def load(
@@ -407,13 +404,10 @@ class Classifier(HubMixin):
             return cls.from_pretrained(file, backbone=backbone, device=device)
         header, tensors = container.read(file, "classifier")
         with container.damage_blamed_on(file):
-            directions = tensors["directions"].to(device)
-            task = Task.from_state(header, tensors, backbone, directions)
-            stored: dict[str, Any] = under("held_out", tensors)
-            classifier = cls(task, stored=(directions, HeldOut(**stored)))
-            classifier.early_exit = EarlyExit.stored(task, under("early_exit", tensors), directions.device)
+            directions = tensors["directions"] = tensors["directions"].to(device)
+            classifier = cls.of(task := stored_task(header, tensors, backbone, directions), tensors)
             # One blank image shows now, and not in the middle of a long job, that the parts fit together.
-            side = task.preprocessing.image_size
+            side = task.embedder.preprocessing.image_size
             blank = directions[:1] if task.reads_features else torch.zeros(1, 3, side, side)
             if classifier.predict(blank).probs.shape[1] != len(classifier.classes):
                 raise IndexError("its head and its class names differ in number")
@@ -426,23 +420,22 @@ class Classifier(HubMixin):
             ModuleNotFoundError: Without the `onnx` extra.
             ValueError: If the backbone or head can't be written as ONNX.
         """
-        from cnaps.adaptation.exporting import export
+        from cnaps.export import export
 
         self._check_has_backbone("ONNX files")
-        task = self.task
-        task.check_storable()
-        rates = () if self.held_out.novelty is None else _EXPORTED_RATES
-        export(
-            path,
-            task.embedder,
-            task.head,
-            task.temperature,
-            self.directions,
-            self.held_out.allowances,
-            task.preprocessing,
-            task.classes,
-            {rate: self.held_out.unknown_threshold(rate) for rate in rates},
-        )
+        export(path, self.task, self.directions, self.held_out)
+
+    def _with(self, task: Task) -> Self:
+        return type(self)(task)
+
+    def _state(self, examples: bool) -> tuple[Header, Tensors]:
+        header, tensors = task_state(self.task if examples else replace(self.task, fitted=None))
+        return header, tensors | with_prefix("held_out", self.held_out.tensors()) | {
+            "directions": self.directions
+        }
+
+    def _save_to_share(self, path: Path) -> None:
+        self.save(path, examples=False)
 
     def _check_has_backbone(self, wanted: str) -> None:
         if self.task.reads_features:
@@ -455,41 +448,39 @@ class Classifier(HubMixin):
             measured = f"{accuracy:.1%} of {count:,} examples, each answered by a head that never saw it"
         return {"Task": self.task.summary, "Classes": self.classes, "Held-out accuracy": measured}
 
-    def _readapted(self, pixels: Pixels, noise: Noise | None, seed: int, sample: int) -> Answers:
-        with noisy(self.task, pixels.raw(slice(1)), seed, sample, noise, readapt=True):
-            return self._answered(pixels)
+    def _sampled(self, pixels: Pixels, samples: int, seed: int, noise: Noise, readapt: bool) -> Prediction:
+        task, makes_tasks = self.task, isinstance(noise, Readapting)
 
-    def _answered(self, pixels: Pixels) -> Answers:
-        return _joined(self._answers(*self.task.answer(chunk)) for chunk in self._chunks(pixels))
+        def under_noise(sample: int) -> Answers:
+            with readapted(task, pixels.raw(slice(1)), seed, sample, noise) as noisy:
+                return _joined(self.answers(noisy.embed(chunk), noisy) for chunk in self._chunks(pixels))
 
-    def _soonest_answers(self, images: Tensor) -> Answers:
-        task, early = self.task, self.early_exit
-        if early is None:
-            return self._answers(*task.answer(images))
-        features = early.embedder.embed(task.pixels(images), task.chunks, task.cache)
-        stopped = early.stops(features)
-        if len(hard := images[~stopped.to(images.device)]):
-            features[~stopped] = task.embed(hard)
-        return self._mixed_answers(features, stopped)
+        def mixture(chunk: Tensor) -> Answers:
+            each = sampled(task, chunk, samples, seed, noise)
+            return Answers.mean(Answers.of(z, task.layer.novelty_beside(self.directions, x)) for z, x in each)
 
-    def _mixed_answers(self, features: Tensor, stopped: Tensor | None) -> Answers:
-        answers = self._answers(self.task.score(features), features)
-        if stopped is None or self.early_exit is None:
-            return answers
-        early = Answers.of(*self.early_exit.answer(features[stopped]))
-        return Answers(*(full.index_put((stopped,), own) for full, own in zip(answers, early, strict=True)))
+        if readapt and not makes_tasks:
+            answers = Answers.mean(map(under_noise, range(samples)))
+        else:
+            answers = _joined(map(mixture, self._chunks(pixels)))
+        if not makes_tasks and noise.placement == "last":
+            return self._prediction(answers)
+        # Noise in the backbone makes every image look novel, so the threshold needs a pass without it.
+        plain = torch.cat([self.answers(task.embed(chunk)).novelty for chunk in self._chunks(pixels)])
+        # Another task's features can't be compared with this one's classes.
+        return self._prediction(answers._replace(novelty=plain) if makes_tasks else answers, plain)
+
+    def _answer_images(self, images: Tensor) -> Answers:
+        return self._answer(lambda embedder, rows: embedder.embed(images[rows]), len(images))
+
+    def _answer(self, embed: Embed, count: int) -> Answers:
+        return self.answers(embed(self.task.embedder, torch.arange(count)))
 
     def _chunks(self, pixels: Pixels) -> Iterator[Tensor]:
-        return pixels.raw_parts(self.task.chunks.slices(len(pixels)))
-
-    def _answers(self, logits: Tensor, features: Tensor) -> Answers:
-        return Answers.of(logits, current(self.task.head).novelty_beside(self.directions, features))
+        return pixels.raw_parts(self.task.embedder.chunks.slices(len(pixels)))
 
     def _prediction(self, answers: Answers, plain_novelty: Tensor | None = None) -> Prediction:
-        answers = Answers(*(values.cpu() for values in answers))
-        plain = answers.novelty if plain_novelty is None else plain_novelty
-        judged = allowed(plain, answers.log_probs, self.held_out.allowances)
-        return Prediction(answers, self.task.labelling, self.held_out, judged)
+        return self.task.likelihood.prediction(answers, self.held_out, plain_novelty)
 
 
 def _joined(parts: Iterable[Answers]) -> Answers:

@@ -12,13 +12,15 @@ from torch.nn import functional as F
 from cnaps.backbones.base import Backbone, Film, Films, StageInputs, averaged_to
 from cnaps.backbones.digests import identity
 from cnaps.backbones.fast.speedups import pass_size
-from cnaps.compute.chunks import Batch, Chunks
+from cnaps.compute.chunks import Chunks
 from cnaps.compute.sharing import snapshot_of, view_of
 from cnaps.features.cache import FeatureCache, digest
+from cnaps.features.given import NoBackbone, Rows
 from cnaps.features.pixels import Pixels
 from cnaps.features.views import read_stage
 from cnaps.networks.taps import Tap
 from cnaps.networks.task_norm import TaskNorm
+from episodes.batches import Images
 from episodes.preprocessing import Preprocessing
 
 Values = dict[str, Tensor]
@@ -37,20 +39,51 @@ class _Pass(NamedTuple):
 
 
 class Embedder(nn.Module):
-    """Images [N, 3, H, W] to features [N, d]. It shares the backbone's weights and leaves them alone."""
+    """A backbone, its preprocessing and one task's FiLM: images to features [N, d].
+
+    It shares the backbone's weights and leaves them alone. Calling it takes preprocessed images [N, 3, H, W].
+
+    Args:
+        views: The features are all of the backbone's views, and not its final ones and any taps.
+        half: The backbone runs in bfloat16.
+
+    Attributes:
+        side: If set, images are averaged down to it first.
+    """
 
     def __init__(
-        self, backbone: Backbone, taps: Sequence[Tap] = (), half: bool = False, views: bool = False
+        self,
+        backbone: Backbone,
+        preprocessing: Preprocessing,
+        chunks: Chunks | None = None,
+        cache: FeatureCache | None = None,
+        *,
+        taps: Sequence[Tap] = (),
+        views: bool = False,
+        half: bool = False,
     ) -> None:
         super().__init__()
         self._frozen = [snapshot_of(backbone)]  # in a list, so that it is no submodule
         self.backbone = view_of(self.frozen)
-        self.taps = nn.ModuleList(taps)
-        self.half_precision = half
-        self.views = views
+        self.preprocessing, self.chunks, self.cache = preprocessing, chunks or Chunks(), cache
+        self.taps, self.views, self.half_precision = nn.ModuleList(taps), views, half
         self.film: list[list[Film]] = []
         self.side: int | None = None
         self._task_norms: list[str] = []
+
+    def changed(self, **attributes: Any) -> "Embedder":
+        """The same network with other `chunks`, another `cache` or another `side`."""
+        view = view_of(self)
+        vars(view).update(attributes)
+        return view
+
+    def pixels(self, images: Images | Pixels, reused: bool = False) -> Pixels:
+        """The images as this network reads them. `reused` keeps a copy, for reading them again later."""
+        if isinstance(images, Pixels):
+            return images
+        if isinstance(frozen := self.frozen, NoBackbone):
+            return Rows(images, frozen.width, frozen.columns)
+        return Pixels(images, self.preprocessing, next(frozen.parameters()), reused)
 
     @property
     def frozen(self) -> Backbone:
@@ -77,16 +110,10 @@ class Embedder(nn.Module):
             unit = torch.cat([weight.detach().abs().mean().expand_as(weight) for weight in weights[stage]])
             values[f"gamma.{stage}"] = torch.cat([film.gamma for film in films]) + gamma
             values[f"beta.{stage}"] = torch.cat([film.beta for film in films]) + unit * beta
-        return Embedder.from_task_values(self.frozen, values, self.half_precision)
-
-    def at_size(self, side: int) -> "Embedder":
-        """The same network, on images that it first averages down to this side."""
-        smaller = view_of(self)
-        smaller.side = side
-        return smaller
+        return self.with_values(values)
 
     def use_task_norm(self, alphas: Sequence[Tensor], moments: Sequence[Sequence[Tensor]] = ()) -> None:
-        """Replace every batch norm, before FiLM is added. Without `moments`, `embed_support` finds them."""
+        """Replace every batch norm, before FiLM is added. Without `moments`, `adapt` finds them."""
         net = self.backbone.net
         self._task_norms = batch_norm_names(self.backbone)
         for index, (name, alpha) in enumerate(zip(self._task_norms, alphas, strict=True)):
@@ -94,7 +121,10 @@ class Embedder(nn.Module):
             net.set_submodule(name, TaskNorm(net.get_submodule(name), alpha, *known))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self._features(self._until(self.backbone.stages, images))
+        state = self._start(images)
+        for stage in range(self.backbone.stages):
+            state = self._advance(stage, state)
+        return self._features(state)
 
     def traced(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The features, and the outputs of the stem and of each stage."""
@@ -103,98 +133,86 @@ class Embedder(nn.Module):
             states.append(self._advance(stage, states[-1]))
         return self._features(states[-1]), [state.activations for state in states]
 
-    def in_passes(self, images: Tensor) -> Tensor:
-        """`forward`, on as many images at a time as is quickest."""
-        images = self._sized(images)
-        size = len(images) if self._needs_gradient() else pass_size(self.backbone, images)
-        return self(images) if size >= len(images) else torch.cat(list(map(self, images.split(size))))
+    def embed(self, images: Images | Pixels, width: int | None = None) -> Tensor:
+        """Features [N, d], or their first `width`. The cache serves 8-bit images that need no gradient."""
+        pixels = self.pixels(images)
+        if not len(pixels):
+            raise ValueError("there are no images to embed")
+        if self.cache is None or self._needs_gradient():
+            return self.chunks.map(partial(self._in_passes, width), pixels)
+        through_cache = partial(self._through_cache, self.cache, self.fingerprint(), pixels, width)
+        return Chunks(self.chunks.size).map(through_cache, torch.arange(len(pixels)))
 
-    def embed(
-        self, images: Batch, chunks: Chunks, cache: FeatureCache | None = None, width: int | None = None
-    ) -> Tensor:
-        """Features [N, d], or their first `width`. A cache serves 8-bit images that need no gradient."""
-        if cache is None or not isinstance(images, Pixels) or self._needs_gradient():
-            return chunks.map(lambda chunk: self.in_passes(chunk)[:, :width], images)
-        fingerprint = self.fingerprint(images.preprocessing)
-
-        def through_cache(positions: Tensor) -> Tensor:
-            raw = images.raw(positions)
-            if raw.is_floating_point():
-                return self.in_passes(images[positions])[:, :width]
-            keys = [digest(fingerprint, image) for image in raw]
-            rows = {key: row for key in keys if (row := cache.get(key)) is not None}
-            like = next(self.frozen.parameters())
-            if missing := {key: index for index, key in enumerate(keys) if key not in rows}:
-                computed = self.in_passes(Pixels(raw[list(missing.values())], images.preprocessing, like)[:])
-                for key, row in zip(missing, computed.cpu(), strict=True):
-                    rows[key] = row
-                    cache.put(key, row)
-            return torch.stack([rows[key][:width] for key in keys]).to(like)
-
-        return Chunks(chunks.size).map(through_cache, torch.arange(len(images)))
-
-    def fingerprint(self, preprocessing: Preprocessing) -> str:
+    def fingerprint(self) -> str:
         """A digest of all that decides an image's features."""
         like = next(self.frozen.parameters())
         sides = [self.side] if self.side else []
-        settings = repr((preprocessing, like.dtype, like.device.type, self.half_precision, *sides))
+        settings = repr((self.preprocessing, like.dtype, like.device.type, self.half_precision, *sides))
         values: Iterable[Any] = chain.from_iterable(self.task_values().items())
         return digest(identity(self.frozen), settings, *values)
 
-    def embed_support(
-        self,
-        images: Batch,
-        chunks: Chunks,
-        generate: Callable[[StageInputs], Films] = lambda _: (),
-        cache: FeatureCache | None = None,
-    ) -> Tensor:
-        """Features [N, d] of the support set, whose one pass also adapts this embedder."""
-        if not self._task_norms:
-            return self.adapt_and_embed(images, chunks, generate, cache)
-        # A copy records the support set's moments. It stays in the graph, in case the pass is recomputed.
-        recorder = view_of(self)
-        features = recorder.adapt_and_embed(images, Chunks(len(images), chunks.exact.recompute), generate)
-        self._take_moments(recorder)
-        return features
+    def adapt(self, support: Pixels, generate: Callable[[StageInputs], Films]) -> Tensor:
+        """Take on the FiLM that `generate` gives, and return the support set's features [N, d] under it.
 
-    def adapt_and_embed(
-        self,
-        images: Batch,
-        chunks: Chunks,
-        generate: Callable[[StageInputs], Films],
-        cache: FeatureCache | None = None,
-    ) -> Tensor:
-        """The whole set goes stage by stage only if the generator or the norms need that."""
+        Autoregressive FiLM and TaskNorm read the support set's activations, so this is all one pass.
+        """
+        # A copy records TaskNorm's moments. It stays in the graph, in case the pass is recomputed.
+        network = view_of(self) if self._task_norms else self
+        chunks = Chunks(len(support), self.chunks.exact.recompute) if self._task_norms else self.chunks
         passes: list[_Pass] = []
         reached = 0
 
         def advance_to(end: int) -> list[_Pass]:
             nonlocal reached
             if not passes:
-                parts = chunks.slices(len(images))
-                passes.extend(chunks.call(lambda part: self._start(images[part]), part) for part in parts)
+                parts = chunks.slices(len(support))
+                passes.extend(chunks.call(lambda part: network._start(support[part]), part) for part in parts)
             for stage in range(reached, end):
                 for index, each in enumerate(passes):
-                    passes[index] = chunks.call(self._advance, stage, each)
+                    passes[index] = chunks.call(network._advance, stage, each)
             reached = end
             return passes
 
         def inputs(stage: int) -> Tensor:
             if not self.backbone.map_widths:
                 raise ValueError(STAGES_NEEDED)
-            if stage != len(self.film):
-                raise ValueError(
-                    f"a generator asked for the inputs of stage {stage} at stage {len(self.film)}"
-                )
+            if stage != (now := len(network.film)):
+                raise ValueError(f"a generator asked for the inputs of stage {stage} at stage {now}")
             if chunks.lite is not None:  # LITE picks other images at each stage, so it starts from the pixels
-                return chunks.map(partial(self._stage_inputs, stage), images)
+                return chunks.map(partial(self._stage_inputs, stage), support)
             return torch.cat([self._spatial_mean(each) for each in advance_to(stage)])
 
         for film in generate(inputs):
-            self.add_film(film)
+            network.add_film(film)
         if not (passes or self._task_norms):
-            return self.embed(images, chunks, cache)
-        return torch.cat([self._features(each) for each in advance_to(self.backbone.stages)])
+            return self.embed(support)
+        features = torch.cat([network._features(each) for each in advance_to(self.backbone.stages)])
+        if self._task_norms:
+            self._take_moments(network)
+        return features
+
+    def _in_passes(self, width: int | None, images: Tensor) -> Tensor:
+        """`forward`, on as many images at a time as is quickest."""
+        images = self._sized(images)
+        size = len(images) if self._needs_gradient() else pass_size(self.backbone, images)
+        return (self(images) if size >= len(images) else torch.cat(list(map(self, images.split(size)))))[
+            :, :width
+        ]
+
+    def _through_cache(
+        self, cache: FeatureCache, fingerprint: str, pixels: Pixels, width: int | None, positions: Tensor
+    ) -> Tensor:
+        raw = pixels.raw(positions)
+        if raw.is_floating_point():
+            return self._in_passes(width, pixels[positions])
+        keys = [digest(fingerprint, image) for image in raw]
+        rows = {key: row for key in keys if (row := cache.get(key)) is not None}
+        if missing := {key: index for index, key in enumerate(keys) if key not in rows}:
+            computed = self._in_passes(None, self.pixels(raw[list(missing.values())])[:])
+            for key, row in zip(missing, computed.cpu(), strict=True):
+                rows[key] = row
+                cache.put(key, row)
+        return torch.stack([rows[key][:width] for key in keys]).to(next(self.frozen.parameters()))
 
     def _needs_gradient(self) -> bool:
         tensors = chain(self.parameters(), self.buffers())
@@ -227,14 +245,11 @@ class Embedder(nn.Module):
             tapped = torch.cat([tapped, read_stage(self.backbone, stage, activations, tapped.dtype)], dim=1)
         return _Pass(activations, tapped)
 
-    def _until(self, stage: int, images: Tensor) -> _Pass:
+    def _stage_inputs(self, stage: int, images: Tensor) -> Tensor:
         state = self._start(images)
         for index in range(stage):
             state = self._advance(index, state)
-        return state
-
-    def _stage_inputs(self, stage: int, images: Tensor) -> Tensor:
-        return self._spatial_mean(self._until(stage, images))
+        return self._spatial_mean(state)
 
     def _spatial_mean(self, state: _Pass) -> Tensor:
         return self.backbone.as_map(state.activations).mean((2, 3)).to(state.tapped.dtype)
@@ -249,7 +264,7 @@ class Embedder(nn.Module):
         return torch.cat([final, state.tapped * final.norm(dim=1, keepdim=True)], dim=1)
 
     def task_values(self) -> Values:
-        """Everything that `from_task_values` needs beside the backbone."""
+        """Everything that `with_values` needs beside the backbone."""
         values = {"views": torch.tensor(True)} if self.views else {}
         for stage, films in enumerate(self.film):
             values[f"gamma.{stage}"] = torch.cat([film.gamma for film in films])
@@ -261,13 +276,16 @@ class Embedder(nn.Module):
             values |= {f"norm_{key}.{index}": norm.get_buffer(key) for key in ("alpha", "mean", "variance")}
         return values
 
-    @classmethod
-    def from_task_values(cls, backbone: Backbone, values: Values, half: bool = False) -> "Embedder":
+    def with_values(self, values: Values, backbone: Backbone | None = None) -> "Embedder":
+        """With these `task_values` in place of its own, and on another backbone if one is given."""
+        backbone = backbone or self.frozen
+
         def listed(name: str) -> list[Tensor]:
             return [values[f"{name}.{i}"] for i in range(sum(key.startswith(f"{name}.") for key in values))]
 
         taps = list(map(Tap, listed("tap_projection"), listed("tap_gains")))
-        embedder = cls(backbone, taps, half, views="views" in values)
+        settings = self.preprocessing, self.chunks, self.cache
+        embedder = Embedder(backbone, *settings, taps=taps, views="views" in values, half=self.half_precision)
         if listed("norm_alpha"):
             moments = list(zip(listed("norm_mean"), listed("norm_variance"), strict=True))
             embedder.use_task_norm(listed("norm_alpha"), moments)

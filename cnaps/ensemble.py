@@ -1,9 +1,8 @@
 """Several trained models as one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from cnaps.adaptation.copies import declared_groups
 from cnaps.classifier import Classifier
 from cnaps.model import CNAPs
 from cnaps.prediction import Prediction
@@ -69,6 +68,11 @@ class EnsembleClassifier:
         each = [member.predict(images, samples, seed + i, **options) for i, member in enumerate(self.members)]
         return Prediction.mean(each)
 
+    def with_pile(self, pile: Images, seed: int = 0) -> "EnsembleClassifier":
+        """Each member's `Classifier.with_pile`, for a pile of images."""
+        pile = as_batch(pile)
+        return EnsembleClassifier([member.with_pile(pile, seed) for member in self.members])
+
     def update(self, images: Images, labels: Labels | None = None, **options: Any) -> "EnsembleClassifier":
         """Each member's `Classifier.update`, whose arguments it takes."""
         images, labels, options = _reusable(images, labels, options)
@@ -82,5 +86,5 @@ def _reusable(
     images, labels, groups = labelled_batch(images, labels)
     options = {name: value for name, value in options.items() if value is not None}
     if (groups := options.get("groups", groups)) is not None:
-        options["groups"] = declared_groups(groups, len(images))
+        options["groups"] = list(groups) if isinstance(groups, Iterator) else groups
     return images, labels, options | ({"pile": as_batch(options["pile"])} if "pile" in options else {})

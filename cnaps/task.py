@@ -1,58 +1,48 @@
 """A task: a model conditioned on one support set."""
 
-import copy
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from cnaps.adaptation.conditioning import MostFilm
-from cnaps.adaptation.copies import Groups, declared_groups
-from cnaps.adaptation.given_features import fitted_features
+from cnaps.adaptation.amounts import MostFilm
 from cnaps.adaptation.names import embed_names
-from cnaps.adaptation.pile import embed_pile, pile_sample
-from cnaps.adaptation.support import FittedSupport, one_hot
-from cnaps.adaptation.tuning import tuned
-from cnaps.backbones import opening
-from cnaps.backbones.base import Backbone, Film
-from cnaps.backbones.fast.merging import use_merging
-from cnaps.backbones.fast.speedups import fast_version
-from cnaps.compute.chunks import Chunks
-from cnaps.compute.devices import chunk_size_on, without_autocast
-from cnaps.compute.sharing import snapshot_of
-from cnaps.config.parts import find_part
-from cnaps.embedder import Embedder, runs_in_half
+from cnaps.adaptation.steps import tuned
+from cnaps.adaptation.support import Support
+from cnaps.backbones.base import Film
+from cnaps.compute.devices import without_autocast
+from cnaps.embedder import Embedder
+from cnaps.examples import Examples
 from cnaps.features.cache import FeatureCache
-from cnaps.features.given import NoBackbone, Rows, column_names
+from cnaps.features.given import NoBackbone
 from cnaps.features.pixels import Pixels
-from cnaps.heads import Head
-from cnaps.heads.given_features import FeatureHead
-from cnaps.heads.layer import HeadLayer
-from cnaps.storage.container import Header, Tensors, under, with_prefix
-from cnaps.uncertainty import Dropout
+from cnaps.fitted import Fitted
+from cnaps.heads.base import HeadLayer
+from cnaps.heads.groups import content_order
+from cnaps.heads.pile import sample_size
+from cnaps.likelihoods import Categorical
 from cnaps.uncertainty.noise import Noise
-from cnaps.uncertainty.posterior import Draw, Redrawing
-from cnaps.uncertainty.sampler import MonteCarlo
-from cnaps.uncertainty.sampling import current, sampled_logits
 from cnaps.uncertainty.selection import is_embedded
 from episodes.batches import Images, is_features
-from episodes.classes import Classes, Label, Labels
-from episodes.preprocessing import Preprocessing
-
-_ROWS_AT_ONCE = Chunks(1024)
+from episodes.classes import Label
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Task:
     """A model conditioned on one support set. Where gradients are on, they flow to the model's trained parts.
 
-    `CNAPs.condition` makes one.
+    `CNAPs.condition` makes one. It never changes: each method that adapts it further gives another.
 
     Attributes:
-        z: The task's summary `z_G` [64]. None without a set encoder, and in a saved classifier.
-        temperature: What the head's logits are divided by.
-        options: The keyword arguments that `condition` needs to adapt in the same way again.
+        embedder: Images to features, under this task's FiLM.
+        layer: Features to scores.
+        likelihood: Scores to answers.
+        fitted: The head and the examples that gave the layer, unless a file left them out.
+        support: Where those examples came from.
+        model: The model as it was, and the `options` that its `condition` needs to adapt in this way again.
+        untuned: The embedder from before any gradient steps.
 
     Examples:
         >>> from cnaps import CNAPs
@@ -62,54 +52,35 @@ class Task:
     """
 
     embedder: Embedder
-    head: HeadLayer
-    head_name: str
-    temperature: float
-    labelling: Classes
-    preprocessing: Preprocessing
+    layer: HeadLayer
+    likelihood: Categorical
     noise: Noise
-    chunks: Chunks = Chunks()
-    z: Tensor | None = None
-    support: FittedSupport | None = None
-    most_film: MostFilm | None = None
+    fitted: Fitted | None = None
+    support: Support | None = None
+    model: Any = None
     options: dict[str, Any] = field(default_factory=dict)
-    cache: FeatureCache | None = None
-    samplers: dict[str, MonteCarlo] = field(default_factory=dict)
-    redrawing: Redrawing | None = None
-    draws: dict[Draw | int, "Task"] = field(default_factory=dict)
+    most_film: MostFilm | None = None
+    untuned: Embedder | None = None
 
     @classmethod
     @without_autocast()
-    def of_features(
-        cls,
-        features: Any,
-        labels: Labels,
-        *,
-        groups: Groups | None = None,
-        pile: Any = None,
-        seed: int = 0,
-        columns: list[str] | None = None,
+    def of(
+        cls, embedder: Embedder, fitted: Fitted, likelihood: Categorical, noise: Noise, **more: Any
     ) -> Self:
-        """The task of `Classifier.from_features`. It reads features wherever another reads images."""
-        rows = Rows(features)
-        classes, support = fitted_features(rows, labels, declared_groups(groups, len(rows)))
-        embedder = Embedder(NoBackbone(support.features.shape[1]))
-        parts = support.layer(), FeatureHead.name, support.temperature(), classes, rows.preprocessing
-        task = cls(
-            embedder, *parts, Dropout(placement="last", exempt_input=False), _ROWS_AT_ONCE, support=support
-        )
-        task.options = {"columns": columns or column_names(features)}
-        return task if pile is None else task.with_pile(pile, seed)
+        """Fit the head to its examples, beside their pile if it gains from one, and calibrate it."""
+        layer, likelihood, examples = fitted.layer, likelihood.calibrated(fitted), fitted.examples
+        if (pile := examples.pile) is not None:
+            layer = fitted.layer_with_pile(pile, likelihood.temperature)
+            likelihood = likelihood.as_confident(fitted.layer(pile), layer(pile))
+        return cls(embedder, layer, likelihood, noise, fitted, **more)
 
     def __repr__(self) -> str:
         return f"Task({self.summary})"
 
     @property
     def summary(self) -> str:
-        width, side = self.embedder.frozen.width, self.preprocessing.image_size
-        return f"{len(self.classes)} classes, " + (
-            f"{width} features" if self.reads_features else f"{side} px"
-        )
+        width, side = self.embedder.frozen.width, self.embedder.preprocessing.image_size
+        return f"{len(self.classes)} classes, {f'{width} features' if self.reads_features else f'{side} px'}"
 
     @property
     def reads_features(self) -> bool:
@@ -119,7 +90,12 @@ class Task:
     @property
     def classes(self) -> list[Label]:
         """The sorted labels, which the columns of the logits follow."""
-        return list(self.labelling.names)
+        return list(self.likelihood.classes.names)
+
+    @property
+    def z(self) -> Tensor | None:
+        """The support set's summary `z_G` [64]. None without a set encoder, or without the examples."""
+        return None if self.fitted is None else self.fitted.examples.z
 
     @property
     def film(self) -> list[list[Film]]:
@@ -128,164 +104,126 @@ class Task:
 
     @property
     def amount(self) -> float | None:
-        """The share of the model's FiLM that it took: 0 if it declined. None in a saved classifier."""
-        return None if self.support is None else self.support.context.amount
+        """The share of the model's FiLM that it took: 0 if it declined. None without the examples."""
+        return None if self.fitted is None else self.fitted.examples.amount
 
-    def embed(self, images: Images) -> Tensor:
+    def embed(self, images: Images | Pixels) -> Tensor:
         """Features [Q, d] of Q images, from the adapted backbone. Raises `ValueError` if there are none."""
-        pixels = self.pixels(images)
-        if not len(pixels):
-            raise ValueError("this needs at least one query")
-        if (noisy := current(self.embedder)) is not self.embedder:
-            # Noisy features must not be cached, and a recomputed chunk would run after the noise is gone.
-            return noisy.embed(pixels, Chunks(self.chunks.size))
-        return self.embedder.embed(pixels, self.chunks.exact, self.cache)
-
-    def logits(self, images: Images) -> Tensor:
-        """Calibrated logits [Q, way] of Q images. Raises `ValueError` if there are none."""
-        return self.score(self.embed(images))
+        return self.embedder.embed(images)
 
     @without_autocast()
     def score(self, features: Tensor) -> Tensor:
         """Calibrated logits [Q, way] of features [Q, d]."""
-        return current(self.head)(features) / self.temperature
+        return self.likelihood.logits(self.layer(features))
 
-    def answer(self, images: Images) -> tuple[Tensor, Tensor]:
-        """`logits` and `embed`, in one pass unless `logits` was overridden."""
-        features = self.embed(images)
-        return self.logits(images) if self._overrides("logits") else self.score(features), features
+    def logits(self, images: Images | Pixels) -> Tensor:
+        """Calibrated logits [Q, way] of Q images. Raises `ValueError` if there are none."""
+        return self.score(self.embed(images))
 
-    def sample(self, images: Images, samples: int, seed: int | None = None) -> Tensor:
-        """Calibrated logits [samples, Q, way] of as many noisy networks: new ones, unless `seed` is given."""
-        seed = int(torch.randint(2**62, ())) if seed is None else seed
-        return sampled_logits(self, images, samples, seed)
+    def refit(self, examples: Examples, **changes: Any) -> Self:
+        """The same model's head, fitted to other examples. `changes` replace further fields."""
+        fields = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "layer"}
+        fields["fitted"] = Fitted(self.learned("refitting")[0].model_head, examples)
+        return self.of(**fields | changes)
 
-    def refit(self, features: Tensor, labels: Labels, groups: Tensor | None = None, **changes: Any) -> Self:
-        """This adapted backbone with a head for other support features [N, d], labels [N] and groups [N].
+    def updated(self, support: Support, new: Pixels) -> Self:
+        """With the head refitted to `support`, which is some of its own examples and then some of `new`."""
+        fitted, old = self.learned("updating")
+        examples, likelihood = fitted.examples, Categorical.of(support.labels, self.likelihood.calibration)
+        kept = torch.isin(torch.cat([old.positions, old.given + torch.arange(len(new))]), support.positions)
 
-        `changes` are further fields of the `FittedSupport`, such as its pixels.
-        """
-        old, texts = self.kept_support("refitting"), None
-        labelling, targets = one_hot(labels, features)
-        if descriptions := self.options.get("names"):
-            texts = embed_names(self.embedder.frozen, descriptions, labelling.names).to(features)
-        context = old.context._replace(
-            texts=texts, groups=None if groups is None else groups.to(features.device)
+        def joined(embedder: Embedder, features: Tensor) -> Tensor:
+            return (torch.cat([features, embedder.embed(new)]) if len(new) else features)[kept]
+
+        targets = likelihood.targets(support.labels, examples.targets)
+        features = joined(self.embedder, examples.features)
+        examples = replace(examples, features=features, targets=targets, find_groups=support.find_groups)
+        if self.untuned and examples.untuned is not None:
+            examples = replace(examples, untuned=joined(self.untuned, examples.untuned))
+        if names := self.options.get("names"):
+            texts = embed_names(self.embedder.frozen, names, likelihood.classes.names)
+            examples = replace(examples, texts=texts.to(features))
+        if (most := self.most_film) and most.features is not None:
+            most = most._replace(features=joined(most.embedder, most.features))
+        return self.refit(examples, support=support, likelihood=likelihood, most_film=most)
+
+    def readapted_to(self, support: Support) -> Self:
+        """What its model makes of another support set, with the same options."""
+        assert support.pixels is not None
+        groups = {"groups": support.declared} if any(support.declared) else {}
+        task = self.model.condition(support.pixels.images, support.labels, **self.options, **groups)
+        embedder = task.embedder.changed(
+            chunks=self.embedder.chunks, preprocessing=self.embedder.preprocessing
         )
-        changes = {"pixels": None, "origins": None, "untuned": None} | changes
-        task = self._with(replace(old, features=features, targets=targets, context=context, **changes))
-        task.labelling, task.most_film = labelling, self.most_film and self.most_film._replace(features=None)
-        return task
+        return replace(task, embedder=embedder, noise=self.noise, support=support, model=self.model)
 
     def after_steps(self, steps: int, seed: int) -> Self:
         """The task after gradient steps on its FiLM."""
-        embedder, support = tuned(self.embedder, self.kept_support("tuning"), self.chunks.exact, steps, seed)
-        task = self._with(support)
-        task.embedder, task.options = embedder, self.options | {"steps": steps, "seed": seed}
-        return task
+        fitted, pixels = self.learned("tuning")[0], self.support_pixels("tuning")
+        task = replace(self, options=self.options | {"steps": steps, "seed": seed})
+        if (embedder := tuned(self.embedder, fitted, pixels, steps, seed)) is None:
+            return task
+        features = embedder.changed(cache=None).embed(pixels)
+        examples = replace(fitted.examples, features=features, untuned=fitted.examples.features)
+        return task.refit(examples, embedder=embedder, untuned=self.embedder)
+
+    def with_pile(self, pile: Images, seed: int = 0) -> Self:
+        """The task as shaped by a sample of these unlabelled images, or of their features [P, d]."""
+        fitted, most = self.learned("a pile")[0], sample_size(len(self.classes))
+        examples, embedder, options = fitted.examples, self.embedder, self.options
+        are_features = (
+            is_features(pile) and not self.reads_features and is_embedded(pile, examples.features.shape[1])
+        )
+        every = torch.as_tensor(pile) if are_features else embedder.pixels(pile)
+        if not len(every) or not fitted.model_head.gains_from_pile(examples.targets):
+            return self
+        if isinstance(every, Tensor):
+            features = every[content_order(every)[:most].sort().values].to(examples.features)
+        else:
+            order = torch.randperm(len(every), generator=torch.Generator().manual_seed(seed))
+            # A copy of the sample, since a full update reads it again.
+            sample = embedder.pixels(every.select(order[:most].sort().values).images, reused=True)
+            if embedder.cache is None and not self.reads_features:
+                embedder = embedder.changed(cache=_FirstFeatures(len(sample)))
+            features, options = embedder.embed(sample), options | {"pile": sample.images, "seed": seed}
+        return self.refit(replace(examples, pile=features), embedder=embedder, options=options)
 
     def at_size(self, side: int) -> Self:
         """The task on images that are averaged down to this side, with a head for those."""
-        support = self.kept_support("an early exit")
-        embedder, amount, features = self.most_film or (self.embedder, support.context.amount, None)
-        if support.pixels is None or self.reads_features or embedder.frozen.fixed_size:
+        examples = self.learned("a smaller size")[0].examples
+        embedder, amount, features = self.most_film or (self.embedder, examples.amount, None)
+        if self.reads_features or embedder.frozen.fixed_size:
             raise ValueError("early exits need the support images, and a backbone that takes smaller ones")
         if features is None or embedder.side != side:
-            embedder = embedder.at_size(side)
-            features = embedder.embed(support.pixels, self.chunks.exact, self.cache)
-        context = support.context._replace(image_size=side, amount=amount)
-        task = self._with(replace(support, features=features, context=context, untuned=None, pile=None))
-        task.embedder = embedder
-        return task
+            embedder = embedder.changed(side=side)
+            features = embedder.embed(self.support_pixels("an early exit"))
+        small = replace(examples, features=features, amount=amount, image_size=side, untuned=None, pile=None)
+        return self.refit(small, embedder=embedder, most_film=MostFilm(embedder, amount, features))
 
-    def with_pile(self, pile: Images, seed: int) -> Self:
-        """The task as shaped by a sample of these unlabelled images, or by all of these features [P, d]."""
-        support = self.kept_support("a pile")
-        if is_features(pile) and not self.reads_features:
-            is_embedded(pile, support.features.shape[1])
-            return self._with(support.with_pile(torch.as_tensor(pile).to(support.features, copy=True)))
-        sample = pile_sample(self.pixels(pile), len(self.classes), seed)
-        if not len(sample) or not support.general_head.gains_from_pile(support.targets):
-            return self
-        sample = self.pixels(sample.images, reused=True)  # a full update reads it again
-        features, cache = embed_pile(self.embedder, sample, self.chunks.exact, self.cache)
-        task = self._with(support.with_pile(features))
-        task.cache, task.options = cache, self.options | {"pile": sample.images, "seed": seed}
-        return task
+    def learned(self, purpose: str) -> tuple[Fitted, Support]:
+        """`fitted` and `support`, or an error that says what they were needed for."""
+        if self.fitted is None or self.support is None:
+            raise ValueError(f"{purpose} needs the examples, and this classifier was saved without them")
+        return self.fitted, self.support
 
-    def pixels(self, images: Images, reused: bool = False) -> Pixels:
-        if self.reads_features:
-            return Rows(images, self.embedder.frozen.width, self.options["columns"])
-        return Pixels(images, self.preprocessing, next(self.embedder.frozen.parameters()), reused)
+    def support_pixels(self, purpose: str) -> Pixels:
+        if self.support is None or self.support.pixels is None:
+            raise ValueError(f"{purpose} needs the support images, which a saved classifier doesn't keep")
+        return self.support.pixels
 
-    def kept_support(self, purpose: str) -> FittedSupport:
-        if self.support is None:
-            raise ValueError(f"{purpose} needs the support set, which a saved classifier doesn't keep")
-        return self.support
+    @cached_property
+    def samplers(self) -> dict[Any, Any]:
+        """What sampling has prepared for this task, and needs again for the next queries."""
+        return {}
 
-    @property
-    def is_customised(self) -> bool:
-        """Whether `embed`, `score` or `logits` was overridden, so that the networks alone aren't the task."""
-        return any(map(self._overrides, ("embed", "score", "logits")))
 
-    def check_storable(self) -> None:
-        if self.is_customised:
-            raise ValueError("this task overrides embed, score or logits, and a file can't hold that code")
+class _FirstFeatures(FeatureCache):
+    """Holds a pile's features for good, so that labelling the pile doesn't embed them again."""
 
-    def state(self) -> tuple[Header, Tensors]:
-        """What a file keeps: enough to answer queries."""
-        self.check_storable()
-        reference, weights = opening.reference(self.embedder.frozen)
-        header = {
-            "backbone": reference,
-            "head": self.head_name,
-            "classes": asdict(self.labelling),
-            "temperature": self.temperature,
-            "preprocessing": asdict(self.preprocessing),
-            "noise": self.noise.to_dict(),
-            "fast": self.embedder.frozen.is_fast,
-            "merges_tokens": self.embedder.frozen.merges_tokens,
-        } | ({"columns": self.options["columns"]} if self.reads_features else {})
-        tensors = with_prefix("backbone", weights) | with_prefix("embedder", self.embedder.task_values())
-        return header, tensors | with_prefix("head", self.head.values)
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self._count = count
 
-    @classmethod
-    def from_state(
-        cls, header: Header, tensors: Tensors, backbone: opening.BackboneSource | None, like: Tensor
-    ) -> Self:
-        """The inverse of `state`, on the device and in the dtype of `like`."""
-        own, head = (
-            {k: v.to(like.device) for k, v in under(p, tensors).items()} for p in ("embedder", "head")
-        )
-        if reads_features := header["head"] == FeatureHead.name:
-            opened: Backbone = NoBackbone(like.shape[1])
-        else:
-            opened = opening.reopen(header["backbone"], under("backbone", tensors), backbone)
-        frozen = snapshot_of(opened).to(like)  # the caller's backbone stays where it is
-        if header.get("fast"):
-            frozen = fast_version(frozen)
-            if header.get("merges_tokens", True):  # as all did before files said so
-                use_merging(frozen)
-        embedder = Embedder.from_task_values(frozen, own, runs_in_half("auto", frozen))
-        kind = FeatureHead if reads_features else find_part(Head, header["head"])
-        return cls(
-            embedder,
-            HeadLayer(kind.logits, head, kind.novelty),
-            header["head"],
-            float(header["temperature"]),
-            Classes(**header["classes"]),
-            Preprocessing(**header["preprocessing"]),
-            Noise.from_dict(header["noise"]),
-            _ROWS_AT_ONCE if reads_features else Chunks(chunk_size_on(like.device)),
-            options={"columns": header.get("columns")} if reads_features else {},
-        )
-
-    @without_autocast()
-    def _with(self, support: FittedSupport) -> Self:
-        task = copy.copy(self)
-        task.support, task.head, task.temperature = support, support.layer(), support.temperature()
-        task.samplers, task.draws = {}, {}
-        return task
-
-    def _overrides(self, method: str) -> bool:
-        return getattr(getattr(self, method), "__func__", None) is not getattr(Task, method)
+    def put(self, key: str, features: Tensor) -> None:
+        if len(self.rows) < self._count:
+            super().put(key, features)

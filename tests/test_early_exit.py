@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from cnaps import Classifier, CNAPs, FeatureCache
-from cnaps.adaptation.early_exit import safe_margin
+from cnaps.cascade import safe_margin
 from cnaps.commands.main import main
 from cnaps.uncertainty import Exits
 from cnaps.uncertainty.held_out import HeldOut
@@ -87,7 +87,7 @@ def test_a_backbone_chooses_the_side_of_its_exit_and_a_file_keeps_it(model, pass
     model = copy.deepcopy(model)
     model.backbone.exit_scale = 0.625
     model.adapt(*SUPPORT).save(tmp_path / "file")
-    assert Classifier.load(tmp_path / "file").early_exit.embedder.side == 80 and 80 in passes
+    assert Classifier.load(tmp_path / "file").early_exit.task.embedder.side == 80 and 80 in passes
 
 
 def test_answers_that_are_sure_but_often_wrong_get_no_shortcut():
@@ -107,7 +107,7 @@ def test_answers_that_are_sure_but_often_wrong_get_no_shortcut():
 def test_it_is_saved_updated_cached_and_explained(model, classifier, passes, tmp_path):
     classifier.save(tmp_path / "file")
     loaded, expected = Classifier.load(tmp_path / "file"), classifier.predict(QUERY)
-    for each in (loaded.task.embedder, loaded.early_exit.embedder):
+    for each in (loaded.task.embedder, loaded.early_exit.task.embedder):
         each.half_precision = False  # as in `model`, whichever processor this is
     got = loaded.predict(QUERY)
     torch.testing.assert_close(
@@ -118,7 +118,7 @@ def test_it_is_saved_updated_cached_and_explained(model, classifier, passes, tmp
     more, labels = glyphs([0, 0, 0, 6], 0, 1)
     grown = classifier.update(more, labels)
     assert grown.early_exit and grown.predict(glyphs([0, 0, 0, 2], 100, 1)[0]).labels.tolist() == [3, 3]
-    grown.task.cache = FeatureCache()
+    grown.task.embedder.cache = grown.early_exit.task.embedder.cache = FeatureCache()
     first = grown.predict(QUERY).probs
     passes.clear()
     assert grown.predict(QUERY).probs.equal(first) and not passes
@@ -167,5 +167,5 @@ def test_exits_as_samples_mix_the_sizes_and_disagree_on_strangers(classifier, pa
     torch.testing.assert_close(mixed.probs, torch.stack(each).mean(0), atol=1e-4, rtol=0)
     assert mixed.mutual_information[-4:].mean() > mixed.mutual_information[:-4].mean()
     classifier.save(tmp_path / "file")
-    with pytest.raises(ValueError, match="needs the support set"):
-        Classifier.load(tmp_path / "file").predict(QUERY, samples=2, noise=Exits())
+    with pytest.raises(ValueError, match="needs the support images"):
+        Classifier.load(tmp_path / "file").predict(QUERY, samples=3, noise=Exits())

@@ -50,7 +50,9 @@ def test_update_after_the_pile_is_refilled(model):
 def test_full_adaptation_keeps_the_range_of_the_examples(model):
     deep = IMAGES[:, 0].numpy().astype(np.uint16) * 16
     classifier = model.adapt(open_dataset((deep[:4], [0, 1] * 2), value_range=(0, 4095)))
-    assert classifier.update(deep[4:5, None], [0], full_adaptation=True).task.preprocessing.value_range == (
+    assert classifier.update(
+        deep[4:5, None], [0], full_adaptation=True
+    ).task.embedder.preprocessing.value_range == (
         0,
         4095,
     )

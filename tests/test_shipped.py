@@ -24,11 +24,14 @@ def test_a_shipped_model_gives_its_pinned_answers(name, tmp_path):
     model.cache = FeatureCache()  # the one-shot task then needs no pass of its own
     model.adapt(*glyphs([2, 2, 2])).save(tmp_path / "file")
     classifier = Classifier.load(tmp_path / "file")
-    logits = classifier.predict(queries).log_probs * classifier.task.temperature
+    logits = classifier.predict(queries).log_probs * classifier.task.likelihood.temperature
     torch.testing.assert_close(
         logits - logits.mean(1, keepdim=True), torch.tensor(expected), rtol=0, atol=5e-3
     )
-    temperatures = classifier.task.temperature, model.adapt(*glyphs([1, 1, 1])).task.temperature
+    temperatures = (
+        classifier.task.likelihood.temperature,
+        model.adapt(*glyphs([1, 1, 1])).task.likelihood.temperature,
+    )
     assert temperatures == pytest.approx(TEMPERATURES[name], rel=0.01)
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 
 from cnaps import Classifier, CNAPs, Prediction
 from cnaps.adaptation.names import prompt
+from cnaps.sampling import sampled_logits
 from cnaps.storage import container
 from cnaps.uncertainty import Dropout, Exits, Posterior
 from tests.test_real_support_sets import glyphs
@@ -118,7 +119,7 @@ def test_readapting_without_noise_gives_the_plain_answer(model, way):
         "steps": {"steps": 2},
     }[way]
     classifier = model.adapt(images, labels.roll(2) if way == "steps" else labels, **options)
-    assert {"pile": classifier.task.support.pile, "steps": classifier.task.support.untuned}.get(
+    assert {"pile": classifier.task.fitted.examples.pile, "steps": classifier.task.untuned}.get(
         way, True
     ) is not None
     queries = glyphs([1] * 3, 200)[0]
@@ -135,26 +136,14 @@ def test_samples_read_an_image_whose_normalised_values_look_like_pixels():
     model = CNAPs.pretrained("resnet18")
     model.image_size, model.noise = 32, Dropout(rate=0.0)
     task = model.condition(images, labels)
-    torch.testing.assert_close(task.sample(images, 2)[1], task.logits(images), atol=1e-3, rtol=0)
-
-
-def test_a_heat_map_by_hiding_reads_such_an_image_too():
-    torch.manual_seed(0)
-    images, seen = torch.randint(128, 170, (4, 3, 32, 32), dtype=torch.uint8), []
-    model = CNAPs.pretrained("resnet18")
-    model.image_size = 32
-    classifier = model.adapt(images, [0, 0, 1, 1])
-    expected, plain = classifier.task.logits(images[:1]), classifier.task.logits
-    classifier.task.logits = lambda each: seen.append(plain(each)) or seen[-1]
-    classifier.explain(images[:1])
-    torch.testing.assert_close(seen[0], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(sampled_logits(task, images, 2)[1], task.logits(images), atol=1e-3, rtol=0)
 
 
 def test_a_posterior_keeps_a_pile_of_features():
     torch.manual_seed(0)
     plain = CNAPs("conv4", set_encoder="variational", image_size=32).adapt(*glyphs([1] * 3))
-    classifier = Classifier(plain.task.with_pile(plain.embed(glyphs([30] * 3, 100)[0]), 0))
-    assert classifier.task.support.pile is not None
+    classifier = plain.with_pile(plain.embed(glyphs([30] * 3, 100)[0]))
+    assert classifier.task.fitted.examples.pile is not None
     queries = glyphs([1] * 3, 200)[0]
     drawn = classifier.predict(queries, 2, noise=Posterior(scale=0.0))
     torch.testing.assert_close(drawn.probs, classifier.predict(queries).probs, atol=1e-4, rtol=0)

@@ -71,7 +71,7 @@ def test_a_step_takes_a_bounded_batch_and_recomputing_changes_nothing(tiny_resne
     support, labels = images(150), list(range(30)) * 5
     kept = model.adapt(support, labels, steps=2)
     assert sum(with_gradient) == 1 + 2 * 40
-    monkeypatch.setattr("cnaps.adaptation.tuning._ACTIVATION_BYTES", 100_000)
+    monkeypatch.setattr("cnaps.adaptation.steps._ACTIVATION_BYTES", 100_000)
     close(answers(model.adapt(support, labels, steps=2)), answers(kept), rtol=1e-4, atol=1e-6)
 
 
@@ -122,6 +122,6 @@ def test_a_large_pile_is_sampled_embedded_once_and_not_read_at_five_shots(tiny_r
 def test_steps_on_a_hard_task_do_not_raise_the_confidence_beyond_the_accuracy(resnet):
     support, (queries, truth) = glyphs([4] * 5, 0, 11), glyphs([20] * 5, 100, 11)
     plain, tuned = (resnet.adapt(*support, steps=n) for n in (0, 15))
-    assert tuned.task.temperature > plain.task.temperature
+    assert tuned.task.likelihood.temperature > plain.task.likelihood.temperature
     prediction = tuned.predict(queries)
     assert prediction.confidence.mean() < accuracy(prediction, truth) + 0.1

@@ -21,11 +21,8 @@ EPISODE = Episode(SUPPORT, torch.tensor(LABELS), QUERY, torch.arange(3), ("a", "
 class Reversing(CNAPs):
     """Its columns run backwards."""
 
-    def condition(self, support, labels=None):
-        task = super().condition(support, labels)
-        plain = task.logits
-        task.logits = lambda query: plain(query).flip(1)
-        return task
+    def condition(self, support, labels=None, **options):
+        return super().condition(support, [2 - int(label) for label in labels], **options)
 
 
 class Doubling(CNAPs):
@@ -75,17 +72,17 @@ def test_a_task_shows_its_values_and_passes_gradients(tiny_resnet):
         assert gradient[0].any()
 
 
-def test_overriding_condition_changes_every_use(tiny_resnet, tmp_path):
+def test_overriding_condition_changes_every_use(tiny_resnet):
     plain, model = build(tiny_resnet), shaken(Reversing(backbone(tiny_resnet), image_size=SIDE).double())
     logits = plain(SUPPORT, LABELS, QUERY)[0].flip(1).detach()
     nll = F.cross_entropy(logits, EPISODE.query_labels)
     close(model(SUPPORT, LABELS, QUERY)[0], logits)
     close(model.adapt(SUPPORT, LABELS).predict(QUERY).log_probs, logits.log_softmax(1))
-    close(task_loss(model, EPISODE, 0, Recipe())[0], nll)
+    close(task_loss(model, EPISODE, 0, Recipe(resplits=0))[0], nll)
     assert validate(model, [EPISODE])[1] == pytest.approx(float(nll))
     assert evaluate(model, [EPISODE])["models"]["model"]["mean"]["nll"] == pytest.approx(float(nll))
-    with pytest.raises(ValueError, match="overrides"):
-        model.adapt(SUPPORT, LABELS).save(tmp_path / "file")
+    with pytest.raises(AttributeError):
+        model.condition(SUPPORT, LABELS).logits = None
 
 
 def test_training_and_validation_both_use_an_overridden_forward(tiny_resnet):

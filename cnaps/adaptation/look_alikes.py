@@ -1,6 +1,8 @@
-"""How well two images match once one of them is shifted, zoomed and turned a little, or mirrored.
+"""Finding the images that show one scene, such as the frames of a burst, or a part before and after damage.
 
-A mismatch is log(1 − correlation) of grey thumbnails, so it ignores brightness and contrast.
+Such an image would answer for its twin in every held-out figure, so they are held out together. A wrong find
+only makes those figures more cautious. Two images are compared once one is shifted, zoomed, turned or
+mirrored. Their mismatch is log(1 − correlation) of grey thumbnails, so it ignores brightness and contrast.
 """
 
 from itertools import zip_longest

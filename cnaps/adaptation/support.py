@@ -1,149 +1,211 @@
-"""A support set as the adapted backbone sees it, and the head that is fitted to it."""
+"""The labelled images: which of them count once, and which are held out together.
 
-import copy
-import math
+Only identical pixels under one label count once. Examples are held out together if they share a declared
+group, their pixels, or a scene.
+"""
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from os import PathLike
+from typing import Any, Self
 
+import numpy as np
 import torch
-from scipy.optimize import brentq
+from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
-from torch.nn import functional as F
 
-from cnaps.adaptation.copies import Origins
-from cnaps.embedder import Embedder
+from cnaps.adaptation.look_alikes import find_scenes, thumbnails
+from cnaps.compute.chunks import Chunks
+from cnaps.compute.devices import outside_transforms
+from cnaps.features.cache import digest
+from cnaps.features.given import Rows
 from cnaps.features.pixels import Pixels
-from cnaps.heads import Head
-from cnaps.heads.base import Context, Values
-from cnaps.heads.groups import can_be_held_out
-from cnaps.heads.layer import HeadLayer
-from cnaps.uncertainty.calibration import Calibration
-from cnaps.uncertainty.held_out import HeldOut, held_out_novelty
-from episodes.classes import Classes, Labels, as_labels
+from episodes.classes import Classes, Label, Labels, is_ordered
+from episodes.errors import log, some_of
+from episodes.images import LazyImage
+
+Groups = Tensor | np.ndarray | Iterable[Hashable]
+
+# Two values of a one-hot category differ in two columns, so this allows for two categories.
+_NEARLY_EQUAL = 4
 
 
-class Untuned(NamedTuple):
-    """The embedder from before the gradient steps, and its features [N, d] of the examples."""
-
-    embedder: Embedder
-    features: Tensor
-
-
-@dataclass(eq=False, repr=False)
-class FittedSupport:
-    """What a task was fitted to, and a saved one lacks.
+@dataclass(frozen=True, eq=False)
+class Support:
+    """N labelled images, or N rows of another model's features.
 
     Attributes:
-        features: [N, d], from the adapted backbone.
-        targets: One-hot labels [N, way].
-        pixels: The images, unless only features were given.
-        general_head: The model's head, of which `head` is this task's own version.
-        untuned: Gradient steps have seen every example. So the head's settings and all held-out figures come
-            from the features before them.
-        pile: Features [P, d] of unlabelled images.
+        pixels: None in a saved classifier. Only what runs the backbone again needs them.
+        keys: A digest of each example, which only its copies share.
+        thumbnails: Grey [N, 48, 48], in which look-alikes are found. None for features.
+        declared: Digests of the groups that each was declared to be in, which its copies share.
+        positions: [N], among all the images that were given.
+        given: How many those were.
+        copies: How many of them were left out as copies.
     """
 
-    features: Tensor
-    targets: Tensor
     pixels: Pixels | None
-    general_head: Head
-    context: Context
-    calibration: Calibration
-    origins: Origins | None = None
-    untuned: Untuned | None = None
-    pile: Tensor | None = None
+    labels: list[Any]
+    keys: list[str]
+    thumbnails: Tensor | None
+    declared: list[frozenset[str]]
+    positions: Tensor
+    given: int
+    copies: int = 0
 
-    @cached_property
-    def head(self) -> Head:
-        return self._untuned_head if self.untuned is None else self._untuned_head.moved_to(self.features)
-
-    @cached_property
-    def held_out(self) -> HeldOut:
-        held_out, groups = self._untuned_held_out, self.context.groups
-        if self.untuned is None or held_out.novelty is None:
-            return held_out
-        # Steps can stretch the features as a whole, which only the tuned examples show.
-        tuned = held_out_novelty(self.head, self.features, self.targets, groups)
-        novelty = held_out.novelty.maximum(tuned)
-        return replace(held_out, logits=self._stretch * held_out.logits, novelty=novelty)
-
-    def with_pile(self, pile: Tensor) -> Self:
-        """The same support set beside unlabelled features [P, d], if its head gains from them."""
-        piled = copy.copy(self)
-        if len(pile) and self.general_head.gains_from_pile(self.targets):
-            piled.pile = pile
-            vars(piled).pop("_fitted", None)
-        return piled
-
-    def layer(self) -> HeadLayer:
-        # Laid out as in a file, so that a saved classifier rounds the same way.
-        values = {name: value.contiguous() for name, value in self._fitted.items()}
-        return HeadLayer(self.head.logits, values, self.head.novelty)
-
-    def temperature(self) -> float:
-        """A pile changes labels, and not the mean confidence on that pile: it knows of no mistakes."""
-        if self.pile is None:
-            return self._temperature
-        with torch.no_grad():
-            fits = self.head.fit(self.features, self.targets), self._fitted
-            plain, piled = (
-                self.head.logits(fit, self.pile).cpu().double() / self._temperature for fit in fits
-            )
-
-        def excess(factor: float) -> float:
-            return float((piled / factor).softmax(1).amax(1).mean() - plain.softmax(1).amax(1).mean())
-
-        return self._temperature * (brentq(excess, 1e-2, 1e2) if excess(1e-2) > 0 > excess(1e2) else 1.0)
-
-    def merit(self) -> float:
-        return self.head.merit(self.features, self.targets, self.context.groups)
-
-    @property
-    def _untuned_features(self) -> Tensor:
-        return self.features if self.untuned is None else self.untuned.features
-
-    @cached_property
-    def _untuned_head(self) -> Head:
-        return self.general_head.given(self.context, self._untuned_features, self.targets)
-
-    @cached_property
-    def _untuned_held_out(self) -> HeldOut:
-        groups, positions = self.context.groups, self.origins and self.origins.positions
-        return HeldOut.of(self._untuned_head, self._untuned_features, self.targets, groups, positions)
-
-    @cached_property
-    def _fitted(self) -> Values:
-        if self.pile is None:
-            return self.head.fit(self.features, self.targets)
-        return self.head.fit_with_pile(self.features, self.targets, self.pile, self._temperature)
-
-    @cached_property
-    def _temperature(self) -> float:
-        # Without regressions the held-out answers aren't needed, and training is spared them.
-        if not self.calibration.regressions:
-            return self._stretch * math.exp(self.calibration.log_temperature)
-        return self._stretch * self.calibration.temperature(self._untuned_features, self._untuned_held_out)
-
-    @cached_property
+    @classmethod
     @torch.no_grad()
-    def _stretch(self) -> float:
-        """How much further apart the steps have moved the logits. They get no more certain for that."""
-        if self.untuned is None or not len(self._untuned_held_out.columns):
-            return 1.0
-        held = can_be_held_out(self.targets, self.context.groups)
-        tuned = self.head.held_out_logits(self.features, self.targets, self.context.groups)[held]
-        before, after = (float(each.std(1).mean()) for each in (self._untuned_held_out.logits, tuned))
-        return max(after / before, 1.0) if before else 1.0
+    @outside_transforms()
+    def of(cls, pixels: Pixels, labels: Labels, groups: Groups | None, sources: Any = ()) -> Self:
+        """`sources` are the images as they were given, for naming one that has several labels."""
+        classes = Classes.of(labels)
+        plain = [classes.names[column] for column in classes.columns(labels).tolist()]
+        if len(pixels) != len(plain):
+            raise ValueError(f"there are {len(pixels)} support images but {len(plain)} labels")
+        if isinstance(pixels, Rows):
+            keys, small = _row_keys(pixels[:].numpy()), None
+        else:
+            parts = list(Chunks().slices(len(pixels)))
+            keys = [digest(image) for part in parts for image in pixels.raw(part)]
+            small = torch.cat([thumbnails(pixels[part].cpu()) for part in parts]) if parts else None
+            _name_contradictions(keys, plain, sources)
+        declared = _shared_among_copies(keys, _declared(groups, len(keys)))
+        return cls(pixels, plain, keys, small, declared, torch.arange(len(keys)), len(keys))
+
+    def select(self, rows: list[int]) -> Self:
+        if len(rows) == len(self.keys):
+            return self
+        return replace(
+            self,
+            pixels=self.pixels and self.pixels.select(torch.tensor(rows)),
+            labels=[self.labels[row] for row in rows],
+            keys=[self.keys[row] for row in rows],
+            thumbnails=None if self.thumbnails is None else self.thumbnails[rows],
+            declared=[self.declared[row] for row in rows],
+            positions=self.positions[rows],
+        )
+
+    def distinct(self) -> Self:
+        """With one of each set of copies that have the same label."""
+        rows = self._first_copies()
+        return replace(self.select(rows), copies=self.copies + len(self.keys) - len(rows))
+
+    def joined(self, new: "Support", sources: Any = ()) -> "Support":
+        """These examples and the new ones. One that comes again with another label takes that label."""
+        assert new.pixels is not None
+        pixels, old = self.pixels and self.pixels.joined(new.pixels), len(self.keys)
+        keys = _row_keys(pixels[:].numpy()) if isinstance(pixels, Rows) else self.keys + new.keys
+        small = [each for each in (self.thumbnails, new.thumbnails) if each is not None]
+        both = Support(
+            pixels,
+            self.labels + new.labels,
+            keys,
+            torch.cat(small) if small else None,
+            _shared_among_copies(keys, self.declared + new.declared),
+            torch.cat([self.positions, self.given + new.positions]),
+            self.given + new.given,
+            self.copies,
+        )
+        # A row of features that many examples have is a common value, and no one item to correct.
+        common = {key for key, count in Counter(keys[:old]).items() if count > 1 and not small}
+        latest = {key: label for key, label in zip(keys[old:], new.labels, strict=True) if key not in common}
+        outdated = {i for i, label in enumerate(self.labels) if latest.get(keys[i], label) != label}
+        if corrected := {keys[i] for i in outdated}:
+            again = [_name(sources, i) for i, key in enumerate(keys[old:]) if key in corrected]
+            message = f"{len(again)} of these images were examples already: the new label wins"
+            warnings.warn(f"{message} ({some_of(again)})", stacklevel=6)
+        return both.select([row for row in range(len(keys)) if row not in outdated])
+
+    def find_groups(self) -> Tensor | None:
+        """Each example's group number [N], or None if each stands alone."""
+        return self._groups
+
+    @cached_property
+    @outside_transforms()
+    def _groups(self) -> Tensor | None:
+        columns = Classes.of(self.labels).columns(self.labels)
+        ties: list[list[Hashable]] = [
+            [key, *names] for key, names in zip(self.keys, self.declared, strict=True)
+        ]
+        if self.thumbnails is not None and not all(self.declared):
+            rows, joined = self._first_copies(), set[int]()
+            for row, scene in zip(
+                rows, find_scenes(self.thumbnails[rows], columns[rows]).tolist(), strict=True
+            ):
+                # A scene may join a declared group, and never joins two.
+                if not self.declared[row] or scene not in joined:
+                    ties[row].append(scene)
+                if self.declared[row]:
+                    joined.add(scene)
+        sets, firsts = DisjointSet(range(len(ties))), dict[Hashable, int]()
+        for row, own in enumerate(ties):
+            for tie in own:
+                sets.merge(row, firsts.setdefault(tie, row))
+        # One group for everything would leave nothing to compare an example with, so it is split by class.
+        roots = columns if sets.n_subsets == 1 else torch.tensor([sets[row] for row in range(len(ties))])
+        groups = roots.unique(return_inverse=True)[1]
+        return groups if groups.max() + 1 < len(groups) else None
+
+    def _first_copies(self) -> list[int]:
+        firsts: dict[tuple[str, Label], int] = {}
+        for row, pair in enumerate(zip(self.keys, self.labels, strict=True)):
+            firsts.setdefault(pair, row)
+        return list(firsts.values())
 
 
-def one_hot(labels: Labels, images: Tensor | Pixels) -> tuple[Classes, Tensor]:
-    """A support set's classes, and its labels as [N, way], like the features if those are given."""
-    labels = as_labels(labels)
-    classes = Classes.of(labels)
-    if len(images) != len(labels):
-        raise ValueError(f"there are {len(images)} support images but {len(labels)} labels")
-    if len(classes.names) < 2:
-        raise ValueError(f"a task needs images of at least two classes, and this has {len(classes.names)}")
-    targets = F.one_hot(classes.columns(labels))
-    return classes, targets.to(images) if isinstance(images, Tensor) else targets
+def _row_keys(features: np.ndarray) -> list[str]:
+    """Equal rows [N, d] are copies only if no other row is nearly equal, as with embeddings.
+
+    Where rows are equal by chance, as with yes and no, others are nearly equal, and queries repeat them too.
+    """
+    distinct, kinds = np.unique(features, axis=0, return_inverse=True)
+    # Sorting has put each row beside those that start with the same values.
+    apart = np.r_[True, (distinct[1:] != distinct[:-1]).sum(1) > _NEARLY_EQUAL, True]
+    stands_alone = apart[1:] & apart[:-1]
+    return [str(kind if stands_alone[kind] else -1 - row) for row, kind in enumerate(kinds.ravel().tolist())]
+
+
+def _declared(groups: Any, count: int) -> list[frozenset[str]]:
+    """Digests, so that a file can hold any kind of name, and shows no patient's."""
+    if groups is None:
+        return [frozenset()] * count
+    if not is_ordered(groups):
+        raise ValueError(f"groups must be a list with a value for each image, not {type(groups).__name__}")
+    names = [each.tolist() if hasattr(each, "tolist") else each for each in groups]
+    if len(names) != count:
+        raise ValueError(f"there are {count} support images but {len(names)} groups")
+    if not all(isinstance(name, Hashable) for name in names):
+        raise ValueError("each group must be one value, such as a number or a text")
+
+    def digests(name: Any) -> frozenset[str]:
+        # An empty cell of a table is NaN or "", and turns the column's whole numbers into floats.
+        if name is None or str(name) in ("", "nan", "<NA>", "NaT"):
+            return frozenset()
+        name = int(name) if isinstance(name, float) and name.is_integer() else name
+        return name if isinstance(name, frozenset) else frozenset([digest("group", repr(name))])
+
+    return list(map(digests, names))
+
+
+def _shared_among_copies(keys: list[str], declared: list[frozenset[str]]) -> list[frozenset[str]]:
+    by_key = defaultdict[str, frozenset[str]](frozenset)
+    for key, names in zip(keys, declared, strict=True):
+        by_key[key] |= names
+    return [by_key[key] for key in keys]
+
+
+def _name_contradictions(keys: list[str], labels: list[Label], sources: Any) -> None:
+    said = defaultdict[str, dict[Label, int]](dict)
+    for row, (key, label) in enumerate(zip(keys, labels, strict=True)):
+        said[key].setdefault(label, row)
+    for rows in (rows for rows in said.values() if len(rows) > 1):
+        each = ", ".join(f"{_name(sources, row)} is {label}" for label, row in rows.items())
+        log.warning("One picture has %d labels, and only one can be right: %s", len(rows), each)
+
+
+def _name(sources: Any, row: int) -> str:
+    source = sources[row] if isinstance(sources, Sequence) and row < len(sources) else None
+    return str(source) if isinstance(source, str | PathLike | LazyImage) else f"image {row}"

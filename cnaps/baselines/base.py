@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from cnaps.adaptation.support import one_hot
 from cnaps.backbones.opening import BackboneSource
 from cnaps.config.parts import Part
+from cnaps.likelihoods import one_hot
 from cnaps.model import CNAPs
 from episodes.batches import Images, is_features
 from episodes.classes import Labels
@@ -77,7 +77,7 @@ class Baseline(Part):
             ValueError: If the images and labels differ in number, or there is only one class.
         """
         features = self.embed(support)
-        return self.probabilities(self.logits(features, one_hot(labels, features)[1], self.embed(query)))
+        return self.probabilities(self.logits(features, one_hot(labels, features), self.embed(query)))
 
     def embed(self, images: Images) -> Tensor:
         """The frozen backbone's features [N, d]. A matrix of floats is taken to be those already."""

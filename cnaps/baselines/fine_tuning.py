@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cnaps.adaptation.support import one_hot
 from cnaps.baselines.base import Baseline, Source, check_positive
 from cnaps.compute.chunks import Chunks
 from cnaps.compute.sharing import view_of
@@ -14,6 +13,7 @@ from cnaps.config.limits import check_limits
 from cnaps.embedder import runs_in_half
 from cnaps.features.crops import random_crops
 from cnaps.heads.base import class_means
+from cnaps.likelihoods import one_hot
 from episodes.batches import Images
 from episodes.classes import Labels
 
@@ -98,7 +98,7 @@ class FineTuning(Baseline):
             return embed(torch.cat(list(crops)) if self.crops else pixels[part])
 
         features = chunks.map(embed, pixels)
-        head = self._tune(features, one_hot(labels, features)[1], embed_crops, norms)
+        head = self._tune(features, one_hot(labels, features), embed_crops, norms)
         queries = chunks.map(embed, self.extractor.pixels(query))
         return self.probabilities(self._scores(head, queries))
 

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cnaps.adaptation.names import prompts
-from cnaps.adaptation.support import one_hot
 from cnaps.baselines.base import Baseline, Source, check_positive
+from cnaps.likelihoods import one_hot
 from episodes.batches import Images
-from episodes.classes import Classes, Label, Labels
+from episodes.classes import Classes, Label, Labels, as_labels
 
 
 class ZeroShot(Baseline):
@@ -85,7 +85,8 @@ class TipAdapter(ZeroShot):
         self, support: Images, labels: Labels, query: Images, names: Mapping[Label, str]
     ) -> Tensor:
         keys, features = F.normalize(self.embed(support)), F.normalize(self.embed(query))
-        classes, targets = one_hot(labels, keys)
+        labels = as_labels(labels)
+        classes, targets = Classes.of(labels), one_hot(labels, keys)
         affinities = (-self.beta * (1 - features @ keys.T)).exp()
         return self.probabilities(
             self.name_logits(features, classes, names) + self.alpha * affinities @ targets

@@ -107,7 +107,7 @@ class Adapting:
         alike = [some_of([str(e.image) for e in group]) for group in found if not all(e.group for e in group)]
         for line in section("Look-alikes, which all count and are held out together:", alike):
             say(line)
-        if any(each.task.kept_support("tuning").untuned for each in members(classifier)):
+        if any(each.task.untuned for each in members(classifier)):
             say(f"Took {counted(steps, 'gradient step')} on FiLM. The check below is from before them")
         return classifier
 
@@ -137,9 +137,12 @@ class Adapting:
         self._protect_backbone(embedder.frozen.origin)
         classifier.noise = chosen_noise(classifier.noise, self._sampling)
         classifier.chunk_size = machine.chunk_size or classifier.chunk_size
-        for each in (embedder, *([classifier.early_exit.embedder] if classifier.early_exit else [])):
+        for each in (
+            classifier.task.embedder,
+            *([classifier.early_exit.task.embedder] if classifier.early_exit else []),
+        ):
             each.half_precision = runs_in_half(machine.precision, embedder.frozen)
-        size = classifier.task.preprocessing.image_size
+        size = classifier.task.embedder.preprocessing.image_size
         say(f"Using {file} at {size} px, with {len(classifier.classes)} classes")
         return classifier
 

@@ -2,11 +2,11 @@
 
 from contextlib import closing
 
-from cnaps.adaptation.exporting import check_installed
 from cnaps.commands.adapting import Adapting, checked_outputs, open_cache, output_path, say
 from cnaps.commands.options.export import Export
 from cnaps.commands.options.predict import Source
 from cnaps.commands.options.shared import Machine, Reading, Sampling
+from cnaps.export import check_installed
 from cnaps.labelling.examples import members
 
 

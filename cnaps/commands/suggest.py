@@ -40,17 +40,17 @@ def run(options: Suggest, task: Source, reading: Reading, machine: Machine) -> N
             classifier = None
             if task.classifier is not None or len(examples.classes) > 1:
                 (classifier,) = members(adapting.classifier(cache, pile))
-                embedder, preprocessing = classifier.task.embedder, classifier.task.preprocessing
+                embedder = classifier.task.embedder
             else:
                 models = adapting.models(cache)
                 (model,) = models.values()
-                embedder, preprocessing = model.frozen_embedder(), model.preprocessing
+                embedder = model.frozen_embedder()
                 reason = ", as --support has under two classes" if task.support else ""
                 say(f"Using {with_sizes(models)}{reason}")
             say(f"Picking {options.count:,} of {counted(len(pile), 'image')}")
-            reader = FeatureReader(embedder, preprocessing, cache, (classifier or model).chunk_size)
-            if classifier and (support := classifier.task.support) and support.pile is not None:
-                reader.known = dict(zip(adapting.pile_contents, support.pile, strict=True))
+            reader = FeatureReader(embedder, cache)
+            if classifier and (fitted := classifier.task.fitted) and fitted.examples.pile is not None:
+                reader.known = dict(zip(adapting.pile_contents, fitted.examples.pile, strict=True))
             others = [e.image for e in examples.by_identity.values() if e.label == UNKNOWN or not classifier]
             picks = pick(pile, options.count, reader, embedder.frozen.width, others, classifier)
             with outputs.together():

@@ -110,14 +110,14 @@ def _model_answers(
         options["groups"] = task.groups
     started = time.perf_counter()
     classifier = model.adapt(inputs.support, labels, **options)
-    if task.query_cache and isinstance(classifier, Classifier) and classifier.task.cache is None:
-        classifier.task.cache = task.query_cache
+    if task.query_cache and isinstance(classifier, Classifier) and classifier.task.embedder.cache is None:
+        classifier.task.embedder.cache = task.query_cache
     sampling: dict[str, Any] = {"samples": conditions.samples, "seed": seed, "readapt": conditions.readapt}
     prediction = classifier.predict(inputs.query, transductive=transductive, **sampling)
     answers = {"log_probs": prediction.log_probs.numpy(), "seconds": time.perf_counter() - started}
     answers["sets"] = prediction.members(conditions.coverage).numpy()
     if isinstance(model, CNAPs) and model.fallback:
-        answers["declined"] = classifier.task.kept_support("evaluating").context.amount == 0
+        answers["declined"] = classifier.task.amount == 0
     if len(inputs.outsiders):
         answers["novelty"] = prediction.novelty.numpy()
         answers["outsider_novelty"] = classifier.predict(inputs.outsiders, **sampling).novelty.numpy()

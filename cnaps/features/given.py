@@ -13,6 +13,8 @@ from cnaps.backbones.base import Backbone
 from cnaps.features.pixels import Pixels
 from episodes.preprocessing import Preprocessing
 
+ROWS_AT_ONCE = 1024
+
 
 def column_names(features: Any) -> list[str] | None:
     """Those of a table from pandas, Polars or Arrow, or None for a plain matrix."""
@@ -72,18 +74,22 @@ class Rows(Pixels):
     def __getitem__(self, index: slice | Tensor) -> Tensor:
         return self.raw(index)
 
+    def joined(self, other: Pixels) -> "Rows":
+        return Rows(torch.cat([self[:], other[:]]))
+
     def _resizing(self, images: Tensor | Sequence[Any]) -> Callable[[], Tensor]:
         return lambda: torch.as_tensor(images)
 
 
 class NoBackbone(Backbone):
-    """Hands features on as they are."""
+    """Hands features on as they are. `columns` are their names, if they came as a table."""
 
     name = "none"
     listed = False
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, columns: list[str] | None = None) -> None:
         net = nn.Identity()
         # A backbone's first parameter tells the device and dtype.
         net.register_parameter("like", nn.Parameter(torch.zeros(1, dtype=torch.float64)))
         super().__init__(net, width)
+        self.columns = columns

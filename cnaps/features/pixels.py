@@ -65,6 +65,11 @@ class Pixels:
         )
         return chosen
 
+    def joined(self, other: "Pixels") -> Self:
+        both = copy.copy(self)
+        both.images = [*self.images, *other.images]
+        return both
+
     def picture(self, position: int) -> tuple[Image.Image, bool]:
         """One image, upright and at its own size, and whether the network reads only its central square."""
         image, is_cropped = self.images[position], self.preprocessing.resize.startswith("crop-")

@@ -1,6 +1,6 @@
 """The interface of a head."""
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -9,29 +9,13 @@ from torch.nn import functional as F
 from cnaps.backbones.base import Backbone
 from cnaps.compute.chunks import Batch
 from cnaps.config.parts import Part
+from cnaps.examples import Examples
 from cnaps.heads.groups import can_be_held_out, deal_folds
+from cnaps.heads.novelty import cosine_novelty
 
 Values = dict[str, Tensor]
 _MAX_FOLDS = 10
 _MIN_ROUNDS, _MAX_ROUNDS = 2, 4
-
-
-class Context(NamedTuple):
-    """What a head may know of a task beside the support features and their labels.
-
-    Attributes:
-        z: `z_G` [64], if the model has a set encoder.
-        amount: The share of the generator's FiLM under which the features were made.
-        texts: The class names in the backbone's text tower, [way, backbone width], if they were given.
-        image_size: The side of the images.
-        groups: Each example's group number [N], if any group has several.
-    """
-
-    z: Tensor | None = None
-    amount: float = 1.0
-    texts: Tensor | None = None
-    image_size: int = 224
-    groups: Tensor | None = None
 
 
 class Head(Part, nn.Module):
@@ -60,7 +44,7 @@ class Head(Part, nn.Module):
     """Whether the features are all of the backbone's views side by side, and not its final ones and taps."""
 
     reads_names = False
-    """Whether `given` makes use of class names."""
+    """Whether `for_task` makes use of class names."""
 
     merges_copies = False
     """Whether identical images of a class count once. A published method takes its support set as it is."""
@@ -83,12 +67,12 @@ class Head(Part, nn.Module):
         """The head's own novelty [Q], 0 or more. With None it is the cosine distance to the nearest class."""
         return None
 
-    def given(self, context: Context, features: Tensor, targets: Tensor) -> "Head":
-        """The head for one support set, for heads that choose settings from it before they are fitted."""
+    def for_task(self, examples: Examples) -> "Head":
+        """The head with the hyperparameters that it chooses for one support set."""
         return self
 
-    def moved_to(self, features: Tensor) -> "Head":
-        """What `given` gave, with the same settings, for new features [N, d] of the same examples."""
+    def with_features(self, features: Tensor) -> "Head":
+        """With the same hyperparameters, for new features [N, d] of the same examples."""
         return self
 
     def tune(self, backbone: Backbone, images: Batch, targets: Tensor) -> tuple[Backbone, "Head"]:
@@ -127,7 +111,7 @@ class Head(Part, nn.Module):
         held = can_be_held_out(targets, groups)
         return F.cross_entropy(self.held_out_logits(features, targets, groups)[held], targets[held])
 
-    def merit(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> float:
+    def film_score(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> float:
         """How well these support features [N, d] suit the task. It picks the amount of FiLM."""
         if not can_be_held_out(targets, groups).any():
             return 0.0
@@ -150,6 +134,32 @@ class Head(Part, nn.Module):
                 break
             values, previous = self.fit(together, torch.cat([targets, probs])), labels
         return values
+
+
+class HeadLayer(nn.Module):
+    """A head's values for one task as a layer, from features [N, d] to scores [N, way]."""
+
+    counts_as_layer = True
+    weight: Tensor | None
+    logits: Callable[[Values, Tensor], Tensor]
+    novelty: Callable[[Values, Tensor], Tensor | None]
+
+    def __init__(self, kind: "Head | type[Head] | HeadLayer", values: Values, head_name: str) -> None:
+        super().__init__()
+        self.logits, self.novelty, self.head_name = kind.logits, kind.novelty, head_name
+        # Laid out as in a file, so that a saved classifier rounds the same way.
+        self.values = {name: value.contiguous() for name, value in values.items()}
+        # An attribute, so that a Monte Carlo method can mask it.
+        self.register_buffer("weight", self.values.get("weight"))
+
+    def forward(self, features: Tensor) -> Tensor:
+        values = self.values if self.weight is None else self.values | {"weight": self.weight}
+        return self.logits(values, features)
+
+    def novelty_beside(self, directions: Tensor, features: Tensor) -> Tensor:
+        """[Q], by the head's own measure or else by the cosine with the classes' directions [way, d]."""
+        own = self.novelty(self.values, features)
+        return cosine_novelty(directions, features) if own is None else own
 
 
 def class_means(features: Tensor, targets: Tensor) -> Tensor:

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from cnaps.backbones.base import Backbone
 from cnaps.config.limits import check_limits
+from cnaps.examples import Examples
 from cnaps.features.views import split_views
-from cnaps.heads import distances
-from cnaps.heads.base import Context, Head, Values
-from cnaps.heads.evidence import EvidenceHead
+from cnaps.heads.base import Head, Values
+from cnaps.heads.evidence import EvidenceHead, ViewRidge, damped
 from cnaps.heads.groups import content_order, ranks_in_class
+from cnaps.heads.novelty import class_directions, cosine_novelty, held_out_cosine_novelty
 from cnaps.heads.solver import Solver
-from cnaps.heads.view_ridge import ViewRidge, damped
 
 _ROWS_AT_ONCE = 256
 # Below this, a root would magnify the rounding of the cosine.
@@ -48,8 +48,8 @@ class GaussianHead(EvidenceHead):
         super().__init__(width, backbone, nuisances, small_merit)
         self.inducing, self.softening = inducing, softening
 
-    def given(self, context: Context, features: Tensor, targets: Tensor) -> "GaussianRidge":  # type: ignore[override]
-        ridge = super().given(context, features, targets)
+    def for_task(self, examples: Examples) -> "GaussianRidge":  # type: ignore[override]
+        ridge = super().for_task(examples)
         return GaussianRidge(ridge, self.inducing, self.softening)
 
     @staticmethod
@@ -61,7 +61,7 @@ class GaussianHead(EvidenceHead):
         # The threshold for unknowns was set without the pile, so novelty reads the layer from before it.
         layer = {name: values.get(f"plain_{name}", values[name]) for name in ("weight", "bias")}
         means, variances = Head.logits(layer, features), predictive_variance(values, features)
-        return _novelty(values, means, variances, distances.novelty(values["directions"], features))
+        return _novelty(values, means, variances, cosine_novelty(values["directions"], features))
 
 
 class _Posterior(NamedTuple):
@@ -97,17 +97,17 @@ class GaussianRidge(Head):
 
     def held_out_novelty(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
         means = self.ridge.held_out_logits(features, targets, groups)
-        distance = distances.held_out_novelty(features, targets, groups).to(features)
+        distance = held_out_cosine_novelty(features, targets, groups).to(features)
         return _novelty(self._posterior.values, means, self._held_out_variances, distance)
 
     def held_out_loss(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
         return self.ridge.held_out_loss(features, targets, groups)
 
-    def moved_to(self, features: Tensor) -> "GaussianRidge":
-        return GaussianRidge(self.ridge.moved_to(features), self.inducing, self.softening)
+    def with_features(self, features: Tensor) -> "GaussianRidge":
+        return GaussianRidge(self.ridge.with_features(features), self.inducing, self.softening)
 
-    def merit(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> float:
-        return self.ridge.merit(features, targets, groups)
+    def film_score(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> float:
+        return self.ridge.film_score(features, targets, groups)
 
     @cached_property
     def _held_out_variances(self) -> Tensor:
@@ -140,7 +140,7 @@ class GaussianRidge(Head):
         mapped = _mapped(values, rows)
         solver = Solver(mapped @ mapped.T, kernel.noise)
         values["basis"], values["floor"] = solver.whiten(mapped), kernel.noise * (1 + 1 / len(rows))
-        values["directions"] = distances.class_directions(ridge.features, ridge.targets)
+        values["directions"] = class_directions(ridge.features, ridge.targets)
         values["typical"] = (-_precision(solver).diagonal().clamp(min=1e-6).log().mean()).exp()
         values["softening"] = rows.new_tensor(self.softening)
         return _Posterior(values, positions, solver)

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from cnaps.examples import Examples
 from cnaps.features.views import View
 from cnaps.heads import kernels as gp
-from cnaps.heads.base import Context, Head, Values, class_means
+from cnaps.heads.base import Head, Values, class_means
+from cnaps.heads.evidence import KernelParameters, ViewRidge
 from cnaps.heads.groups import sizes_without
 from cnaps.heads.pile import has_few_shots
-from cnaps.heads.view_ridge import KernelParameters, ViewRidge
 
 _WAVES = 128
 _FREQUENCY = 1.5
@@ -36,8 +37,8 @@ class FeatureHead(Head):
         super().__init__(width)
         self.ridge = ridge
 
-    def given(self, context: Context, features: Tensor, targets: Tensor) -> Head:
-        return _Fitted(self.ridge, features, targets, context.groups)
+    def for_task(self, examples: Examples) -> Head:
+        return _Fitted(self.ridge, examples.features, examples.targets, examples.groups)
 
     def gains_from_pile(self, targets: Tensor) -> bool:
         return has_few_shots(targets)

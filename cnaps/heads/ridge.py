@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cnaps.heads.base import Context, Head, Values
+from cnaps.examples import Examples
+from cnaps.heads.base import Head, Values
 from cnaps.heads.groups import RATIO_FLOOR, at_full_size, can_be_held_out, offsets, variance_ratio
 from cnaps.heads.pile import has_few_shots, smoothed_ridge
 from cnaps.heads.solver import Ridge
@@ -52,12 +53,13 @@ class RidgeBasedHead(Head):
         """From the whitened class means [way, d], the unit features' mean [d], and the labels [N, way]."""
         raise NotImplementedError
 
-    def given(self, context: Context, features: Tensor, targets: Tensor) -> Self:
+    def for_task(self, examples: Examples) -> Self:
         """It keeps the support set's κ, since `fit` knows nothing of groups."""
-        if context.groups is None:
+        features, targets = examples.features, examples.targets
+        if len(targets.sum(0).unique()) == 1 or examples.groups is None:
             return self
-        head, group_size = copy.copy(self), len(targets) / len(context.groups.unique())
-        ratio = self._held_out(features.detach(), targets, context.groups)[1]
+        head, group_size = copy.copy(self), len(targets) / len(examples.groups.unique())
+        ratio = self._held_out(features.detach(), targets, examples.groups)[1]
         head._ratio = ratio + RATIO_FLOOR * group_size  # noqa: SLF001
         return head
 

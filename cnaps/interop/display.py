@@ -1,17 +1,11 @@
 """How a classifier and a prediction show themselves in a notebook."""
 
-from __future__ import annotations
-
 import base64
 import io
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cnaps.features.given import Rows
 from cnaps.features.pixels import Pixels
-
-if TYPE_CHECKING:
-    from cnaps.classifier import Classifier
-    from cnaps.prediction import Prediction
 
 SHOWN = 24
 """The most images of a prediction, and the most classes of a classifier, that are shown."""
@@ -30,18 +24,20 @@ style="display: inline; height: {{ side }}px; margin: 0 2px 0 0">{% endfor %}
 {% endfor %}</div>{% if more > 0 %}<p>and {{ more }} more</p>{% endif %}</div>"""
 
 
-def classifier_html(classifier: Classifier) -> str:
-    support, classes, held_out = classifier.task.support, classifier.classes, classifier.held_out
+def classifier_html(
+    title: str, classes: list[Any], accuracy: float | None, labels: list[Any], pixels: Pixels | None
+) -> str:
+    """`labels` and `pixels` are the examples'."""
     cards = []
-    for column, name in enumerate(classes[:SHOWN]):
-        members = [] if support is None else support.targets[:, column].nonzero()[:, 0].tolist()
-        pictures = _pictures(support.pixels if support else None, members[:_EXAMPLES])
-        cards.append((pictures, name, f"({len(members)})" if members else ""))
-    accuracy = "" if held_out.accuracy is None else f", held-out accuracy {held_out.accuracy:.0%}"
-    return _html(f"{classifier!r}{accuracy}", cards, len(classes))
+    for name in classes[:SHOWN]:
+        members = [position for position, label in enumerate(labels) if label == name]
+        cards.append((_pictures(pixels, members[:_EXAMPLES]), name, f"({len(members)})" if members else ""))
+    return _html(
+        title if accuracy is None else f"{title}, held-out accuracy {accuracy:.0%}", cards, len(classes)
+    )
 
 
-def prediction_html(prediction: Prediction, pixels: Pixels | None) -> str:
+def prediction_html(prediction: Any, pixels: Pixels | None) -> str:
     confidences, columns = (values.tolist() for values in prediction.log_probs[:SHOWN].exp().max(1))
     cards = [
         (_pictures(pixels, [row]), prediction.labelling.names[column], f"{confidence:.0%}")

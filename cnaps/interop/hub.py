@@ -49,6 +49,9 @@ class HubMixin:
 
     _kind: ClassVar[str]
 
+    def _save_to_share(self, path: Path) -> None:
+        self.save(path)  # type: ignore[attr-defined]
+
     def _facts(self) -> dict[str, Any]:
         """What the card says, beside the backbone."""
         raise NotImplementedError
@@ -148,7 +151,7 @@ class HubMixin:
     def _write(self, folder: Path) -> list[str]:
         """Fill an empty folder, and give the names of its files."""
         file = folder / f"{self._kind}.safetensors"
-        self.save(file)  # type: ignore[attr-defined]
+        self._save_to_share(file)
         header, tensors = container.read(file, self._kind)
         backbone, copied = header["backbone"]["name"], []
         if Path(backbone).is_absolute():

@@ -7,7 +7,6 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from cnaps.compute.chunks import Chunks
 from cnaps.embedder import Embedder
 from cnaps.features.cache import FeatureCache, digest
 from cnaps.features.pixels import Pixels
@@ -17,7 +16,6 @@ from episodes.batches import resized_image
 from episodes.errors import DataError
 from episodes.hints import Hints
 from episodes.images import LazyImage
-from episodes.preprocessing import Preprocessing
 
 
 @dataclass(eq=False)
@@ -44,11 +42,10 @@ class FeatureReader:
         known: Features that are at hand already, by the image's content.
     """
 
-    def __init__(
-        self, embedder: Embedder, preprocessing: Preprocessing, cache: FeatureCache, chunk_size: int
-    ) -> None:
-        self._embedder, self._preprocessing, self._cache = embedder, preprocessing, cache
-        self._chunks, self._fingerprint = Chunks(chunk_size), embedder.fingerprint(preprocessing)
+    def __init__(self, embedder: Embedder, cache: FeatureCache) -> None:
+        preprocessing = embedder.preprocessing
+        self._embedder, self._preprocessing, self._cache = embedder.changed(cache=cache), preprocessing, cache
+        self._fingerprint = embedder.fingerprint()
         self._hints = Hints(value_range=preprocessing.value_range)
         self._like = next(embedder.frozen.parameters())
         self.known: dict[str | None, Tensor] = {}
@@ -84,7 +81,7 @@ class FeatureReader:
                 pixels = Pixels(
                     torch.stack([decoded[item] for item in readable]), self._preprocessing, self._like
                 )
-                features = self._embedder.embed(pixels, self._chunks, self._cache)
+                features = self._embedder.embed(pixels)
                 rows.update(zip(readable, features.cpu(), strict=True))
             self._cache.flush()
             return rows

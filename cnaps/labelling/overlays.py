@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from cnaps.adaptation.heat_maps import overlay
 from cnaps.features.cache import digest
+from cnaps.heat_maps import overlay
 from cnaps.labelling.examples import AnyClassifier, members
 from cnaps.labelling.files import identity, private_path
 from cnaps.labelling.progress import with_progress

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import torch
 
-from cnaps.classifier import Classifier
 from cnaps.ensemble import EnsembleClassifier
 from cnaps.features.cache import FeatureCache
 from cnaps.heads.pile import USEFUL_A_CLASS, sample_size
@@ -17,7 +16,7 @@ _FEW_SHOTS = 3
 
 
 class Piled(NamedTuple):
-    """A classifier, and the content of each image whose features are in its `task.support.pile`."""
+    """A classifier, and the content of each image whose features are in its `examples.pile`."""
 
     classifier: AnyClassifier
     contents: list[str | None]
@@ -36,13 +35,13 @@ def with_pile(classifier: AnyClassifier, pile: Queries, cache: FeatureCache, see
     sample = [image for position, image in enumerate(pile) if position in chosen]
     shaped, contents = [], []
     for member in members(classifier):
-        task, support = member.task, member.task.kept_support("a pile")
-        if support.general_head.gains_from_pile(support.targets):
-            reader = FeatureReader(task.embedder, task.preprocessing, cache, member.chunk_size)
+        task, fitted = member.task, member.task.learned("a pile")[0]
+        if fitted.model_head.gains_from_pile(fitted.examples.targets):
+            reader = FeatureReader(task.embedder, cache)
             batches = in_batches(with_progress(sample, "embedding", len(sample)), member.chunk_size)
             read = [(batch, reader.read(batch)) for batch in batches]
             if contents := [item.content for batch, _ in read for item in batch if not item.error]:
                 features = torch.cat([rows for _, rows in read if len(rows)])
-                member = Classifier(task.with_pile(features, seed))
+                member = member.with_pile(features, seed)
         shaped.append(member)
     return Piled(EnsembleClassifier(shaped) if len(shaped) > 1 else shaped[0], contents)

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from cnaps.classifier import Classifier
 from cnaps.config.settings import Inference
+from cnaps.embedder import Embedder
 from cnaps.features.cache import FeatureCache
 from cnaps.labelling.examples import AnyClassifier, LabelledFiles, members
 from cnaps.labelling.features import FeatureReader, Item, Rows
@@ -55,10 +56,13 @@ def nearest(features: Tensor, examples: Tensor, count: int = NEAREST) -> list[li
 
 
 class Embedded(NamedTuple):
-    """The readable queries' features [n, d] and, if there is an early exit, which of them it gave [n]."""
+    """The readable queries' features [n, d] and, if there is an early exit, those of its small pass."""
 
     features: Tensor
-    stopped: Tensor | None = None
+    small: Tensor | None = None
+
+    def under(self, embedder: Embedder, rows: Tensor) -> Tensor:
+        return (self.small if embedder.side and self.small is not None else self.features)[rows]
 
 
 class QueryReader:
@@ -66,29 +70,29 @@ class QueryReader:
 
     def __init__(self, classifier: Classifier, cache: FeatureCache, may_exit: bool) -> None:
         task, self._exit = classifier.task, classifier.early_exit if may_exit else None
-        settings = task.preprocessing, cache, classifier.chunk_size
-        self.full = FeatureReader(task.embedder, *settings)
-        self._first = FeatureReader(self._exit.embedder, *settings) if self._exit else self.full
+        self.full = FeatureReader(task.embedder, cache)
+        self._first = FeatureReader(self._exit.task.embedder, cache) if self._exit else self.full
 
-    def start(self, items: Sequence[Item]) -> Callable[[], tuple[Rows, set[Item]]]:
-        """Begin to decode, and return what gives the features, and the items that stopped early."""
+    def start(self, items: Sequence[Item]) -> Callable[[], tuple[Rows, Rows]]:
+        """Begin to decode, and return what gives the features, and those of the small pass."""
         decoded: dict[Item, Tensor] = {}
         first = self._first.start(items, decoded)
 
-        def finish() -> tuple[Rows, set[Item]]:
+        def finish() -> tuple[Rows, Rows]:
             rows = first()
             if self._exit is None or not (readable := [item for item in items if not item.error]):
-                return rows, set()
-            stopped = set(compress(readable, self._exit.stops(self.full.stacked(readable, rows)).tolist()))
+                return rows, {}
+            stopped = set(
+                compress(readable, self._exit.answers(self.full.stacked(readable, rows))[1].tolist())
+            )
             hard = [item for item in readable if item not in stopped]
-            return rows | self.full.start(hard, decoded)(), stopped
+            return rows | self.full.start(hard, decoded)(), rows
 
         return finish
 
-    def embedded(self, readable: Sequence[Item], rows: Rows, stopped: set[Item]) -> Embedded:
+    def embedded(self, readable: Sequence[Item], rows: Rows, small: Rows) -> Embedded:
         features = self.full.stacked(readable, rows)
-        marks = features.new_tensor([item in stopped for item in readable], dtype=torch.bool)
-        return Embedded(features, marks if stopped else None)
+        return Embedded(features, self.full.stacked(readable, small) if small else None)
 
 
 class Labeller:
@@ -118,8 +122,8 @@ class Labeller:
     def reuse_pile(self, contents: Sequence[str | None]) -> None:
         """Spare the images that shaped the classifier a second pass, even without a cache."""
         for member, reader in zip(self._members, self._readers, strict=True):
-            if (support := member.task.support) and support.pile is not None:
-                reader.full.known = dict(zip(contents, support.pile, strict=True))
+            if (fitted := member.task.fitted) and fitted.examples.pile is not None:
+                reader.full.known = dict(zip(contents, fitted.examples.pile, strict=True))
 
     def warn(self) -> None:
         """Say what the support set is too small for, or the saved classifier too old."""
@@ -145,11 +149,11 @@ class Labeller:
         started = ((batch, [reader.start(batch) for reader in self._readers]) for batch in batches)
         return (self.rows(batch, [finish() for finish in reads]) for batch, reads in one_ahead(started))
 
-    def rows(self, batch: Sequence[Item], reads: list[tuple[Rows, set[Item]]]) -> list[Row]:
+    def rows(self, batch: Sequence[Item], reads: list[tuple[Rows, Rows]]) -> list[Row]:
         """`reads` holds what each model's reader gave."""
         readable = [item for item in batch if item.error is None]
         features = [each.embedded(readable, *read) for each, read in zip(self._readers, reads, strict=True)]
-        self.stopped_early += len(reads[0][1])
+        self.stopped_early += sum(row is reads[0][0][item] for item, row in reads[0][1].items())
         answers = self._answered(readable, features) if readable else iter(())
         return [
             Row(item.image.name, error=item.error, content=item.content) if item.error else next(answers)
@@ -165,7 +169,12 @@ class Labeller:
             )
         pairs = zip(self._members, features, strict=True)
         return Prediction.mean(
-            [each.predict_features(own.features, stopped=own.stopped) for each, own in pairs]
+            [
+                each.predict_features(own.features)
+                if own.small is None
+                else each.predict_by(own.under, len(items))
+                for each, own in pairs
+            ]
         )
 
     def _answered(self, items: list[Item], features: list[Embedded]) -> Iterator[Row]:
@@ -182,7 +191,11 @@ class Labeller:
         unknown = [None] * len(items) if self._rate is None else prediction.unknown(self._rate).tolist()
         task = self._members[0].task
         width, own = task.embedder.frozen.width, features[0].features
-        examples = own[:0] if task.support is None else task.support.features
+        examples = (
+            own[:0]
+            if task.support is None or task.support.pixels is None
+            else self._members[0].example_features
+        )
         rows = torch.tensor(nearest(own[:, :width], examples[:, :width]), dtype=torch.int64)
         close = self._members[0].held_out.examples[rows].tolist()  # copies have no features of their own
         for i, (item, (first, second)) in enumerate(zip(items, order.tolist(), strict=True)):

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from cnaps.backbones.base import Backbone
-from cnaps.compute.chunks import Batch, Chunks
+from cnaps.compute.chunks import Chunks
 from cnaps.config.parts import Part
 from cnaps.config.settings import SUMMARY_WIDTH
+from cnaps.examples import no_groups
+from cnaps.features.pixels import Pixels
 
 
 @dataclass(eq=False)
@@ -21,7 +23,6 @@ class SupportSet:
         images: `images[a:b]` is preprocessed, [n, 3, H, W]. `map` goes through them in bounded memory.
         targets: One-hot labels [N, way].
         backbone: The frozen backbone.
-        groups: Each image's group number [N], or None if no group has several.
 
     Examples:
         >>> from cnaps import CNAPs
@@ -30,13 +31,19 @@ class SupportSet:
         (torch.Size([12, 512]), torch.Size([12, 3]))
     """
 
-    images: Batch
+    images: Pixels
     targets: Tensor
     backbone: Backbone
     chunks: Chunks
     half: bool
-    embed_frozen: Callable[[Batch], Tensor]
-    groups: Tensor | None = None
+    embed_frozen: Callable[[Pixels], Tensor]
+    find_groups: Callable[[], Tensor | None] = no_groups
+
+    @property
+    def groups(self) -> Tensor | None:
+        """Each image's group number [N], or None if no group has several."""
+        groups = self.find_groups()
+        return None if groups is None else groups.to(self.targets.device)
 
     @property
     def labels(self) -> Tensor:

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cnaps.adaptation.support import FittedSupport
 from cnaps.compute import ranks
 from cnaps.config.settings import CalibrationKind
 from cnaps.features.cache import FeatureCache
+from cnaps.fitted import Fitted
 from cnaps.model import CNAPs
 from cnaps.training.resplit import Pooled, can_be_resplit, has_own_forward, resplit
 from cnaps.training.stream import Preparation, seeded
@@ -41,9 +41,9 @@ class Trial(NamedTuple):
     columns: Tensor
 
     @classmethod
-    def of(cls, support: FittedSupport, logits: Tensor, columns: Tensor, width: int) -> "Trial":
+    def of(cls, support: Fitted, logits: Tensor, columns: Tensor, width: int) -> "Trial":
         """It keeps the first `width` features, the backbone's own, since a temperature reads no others."""
-        features = support.features[:, :width].cpu().clone()
+        features = support.examples.features[:, :width].cpu().clone()
         return cls(features, support.held_out, logits.cpu().double(), columns.cpu())
 
 
@@ -106,29 +106,30 @@ def _trials(model: CNAPs, episode: Episode, rng: np.random.Generator | None) -> 
         episode.support.shape[-1] if isinstance(episode.support, Tensor) else None,
         model.backbone.width,
     )
-    with model.running(image_size=size):
-        task = model.condition(episode.support, episode.support_labels)
-        logits, features = task.answer(episode.query)
-        if has_own_forward(model):
-            logits = model(episode.support, episode.support_labels, episode.query)[0]
-        pooled = Pooled.of(task, features, episode)
-        trials = [Trial.of(pooled.support, logits, pooled.columns[-len(logits) :], width)]
-        if rng is None or has_own_forward(model):
-            return trials
-        # If the labels shaped this task, each variation is conditioned afresh.
-        is_reusable = can_be_resplit(model, task)
-        images = torch.cat([model.pixels(part).raw(slice(None)) for part in (episode.support, episode.query)])
-        for columns, support, query in _variations(
-            pooled.columns, rng, _VARIATIONS if is_reusable else _FRESH_VARIATIONS
-        ):
-            if is_reusable:
-                fitted, features = pooled._replace(columns=columns).fitted(support), pooled.features[query]
-                logits = fitted.layer()(features)
-            else:
-                task = model.condition(images[support], columns[support])
-                fitted, (logits, features) = task.kept_support("calibration"), task.answer(images[query])
-            trials.append(Trial.of(fitted, logits, columns[query], width))
+    model = model.at_size(size or model.image_size)
+    task = model.condition(episode.support, episode.support_labels)
+    logits = task.score(features := task.embed(episode.query))
+    if has_own_forward(model):
+        logits = model(episode.support, episode.support_labels, episode.query)[0]
+    pooled = Pooled.of(task, features, episode)
+    trials = [Trial.of(pooled.support, logits, pooled.columns[-len(logits) :], width)]
+    if rng is None or has_own_forward(model):
         return trials
+    # If the labels shaped this task, each variation is conditioned afresh.
+    is_reusable = can_be_resplit(model)
+    parts = task.support_pixels("calibration"), model.pixels(episode.query)
+    images = torch.cat([part.raw(slice(None)) for part in parts])
+    for columns, support, query in _variations(
+        pooled.columns, rng, _VARIATIONS if is_reusable else _FRESH_VARIATIONS
+    ):
+        if is_reusable:
+            fitted, features = pooled._replace(columns=columns).fitted(support), pooled.features[query]
+            logits = fitted.layer(features)
+        else:
+            task = model.condition(images[support], columns[support])
+            fitted, logits = task.learned("calibration")[0], task.logits(images[query])
+        trials.append(Trial.of(fitted, logits, columns[query], width))
+    return trials
 
 
 def _variations(

@@ -55,8 +55,8 @@ class Watch:
         if task is not None:
             assert isinstance(task.support, Tensor)
             device = next(self._model.parameters()).device
-            with self._model.running(image_size=task.support.shape[-1]), seeded(device, 0, step, "watch"):
-                logits, true = answered(self._model.eval(), task)
+            with seeded(device, 0, step, "watch"):
+                logits, true = answered(self._model.eval().at_size(task.support.shape[-1]), task)
             is_flat = len(logits) > 1 and float(logits.softmax(1).std(0).max()) < 1e-6
             if not (nll := float(F.cross_entropy(logits, true))) <= _MAX_NLL:
                 signs.append(f"the model's cross-entropy has become {nll:.3g}")

@@ -11,8 +11,8 @@ from cnaps.adaptation.names import prompts
 from cnaps.features.views import split_views
 from cnaps.heads import EvidenceHead
 from cnaps.heads import kernels as gp
+from cnaps.heads.evidence import damped
 from cnaps.heads.kernels import Kernels
-from cnaps.heads.view_ridge import damped
 from cnaps.model import CNAPs
 from cnaps.networks import ConstantSetEncoder
 from cnaps.training.stages import under_amount
@@ -117,13 +117,13 @@ class Batch(NamedTuple):
         known = None if self.scores is None else self.scores[:, :size]
         logits, merits = [], []
         for amount, kernels, cross in zip(model.architecture.amounts, self.damped, self.cross, strict=True):
-            settled = head.settle(kernels, z, amount, targets.sum(0), known)
+            settled = head.fit_hyperparameters(kernels, z, amount, targets.sum(0), known)
             prior = cross.new_zeros(len(cross), size + len(self.true), targets.shape[1])
             if self.scores is not None and settled.name_strength is not None:
                 prior = settled.name_strength[:, None, None] * self.scores
             mean = posterior_mean(kernels, cross, settled.weights, settled.noise, prior[:, :size])
             logits.append(settled.scale[:, None, None] * (mean + prior[:, size:]))
-            merits.append(settled.merit)
+            merits.append(settled.film_score)
         return torch.stack(logits), torch.stack(merits)
 
     def accuracy(self, logits: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from cnaps.config.parts import Part
 from cnaps.config.recipe import Recipe
 from cnaps.model import CNAPs
+from cnaps.sampling import sampled_logits
 from cnaps.task import Task
 from cnaps.training.resplit import Pooled, can_be_resplit, has_own_forward, resplit
 from cnaps.training.stream import task_rng
@@ -95,7 +96,7 @@ class Outcome:
         episode: The task's images and labels.
         samples: Above 1, the model's noise is on.
         seed: Picks that noise.
-        lite: How many support images are back-propagated. By default all.
+        options: For `condition`, such as `lite`.
 
     Attributes:
         logits: The queries' logits [Q, way]. With several samples, the logarithm of their mean probabilities.
@@ -111,18 +112,17 @@ class Outcome:
     """
 
     def __init__(
-        self, model: CNAPs, episode: Episode, samples: int = 1, seed: int = 0, lite: int | None = None
+        self, model: CNAPs, episode: Episode, samples: int = 1, seed: int = 0, **options: Any
     ) -> None:
         self.model, self.episode = model, episode
-        self._options: dict[str, Any] = {} if lite is None else {"lite": lite}
+        self._options = options
         given = (episode.support, episode.support_labels, episode.query)
         if has_own_forward(model):
             sampled = model(*given, *((samples, seed) if samples > 1 else ()), **self._options)
         elif _is_noisy(model, samples):
-            sampled = self.task.sample(episode.query, samples, seed)
+            sampled = sampled_logits(self.task, episode.query, samples, seed)
         else:
-            logits, self.features = self.task.answer(episode.query)
-            sampled = logits[None]
+            sampled = self.task.score(self.features)[None]
         self.logits = mean_log_probs(sampled) if samples > 1 else sampled[0]
         self.labels = Classes.of(episode.support_labels).columns(episode.query_labels).to(self.logits.device)
 
@@ -149,14 +149,14 @@ def task_loss(
     lite = recipe.lite_images if recipe.memory == "lite" and _takes_lite(model) else None
     # Where an override can't be told of LITE, recomputing bounds the memory as well.
     recompute = large if recipe.memory == "auto" else recipe.memory in ("recompute", "lite") and not lite
-    with model.running(size, recompute):
-        outcome = Outcome(model, task, recipe.samples, seed, lite)
-        parts = (part for part in chain(model.modules(), loss.modules()) if hasattr(part, "loss_term"))
-        terms = [_scalar(part.loss_term(outcome), f"{type(part).__name__}.loss_term") for part in parts]  # type: ignore[operator]
+    options = ({"lite": lite} if lite else {}) | ({"recompute": True} if recompute else {})
+    outcome = Outcome(model.at_size(size), task, recipe.samples, seed, **options)
+    parts = (part for part in chain(model.modules(), loss.modules()) if hasattr(part, "loss_term"))
+    terms = [_scalar(part.loss_term(outcome), f"{type(part).__name__}.loss_term") for part in parts]  # type: ignore[operator]
     answers = [(outcome.logits, outcome.labels)]
     # LITE's scaled gradients are right only for images that stay in the support set.
     plain = not (lite or _is_noisy(model, recipe.samples) or has_own_forward(model))
-    if plain and recipe.resplits and can_be_resplit(model, outcome.task):
+    if plain and recipe.resplits and can_be_resplit(model):
         pooled = Pooled.of(outcome.task, outcome.features, task)
         answers += [pooled.answer(*resplit(pooled.columns, rng)) for _ in range(recipe.resplits)]
     mean = torch.stack([_scalar(loss(*answer), "the loss") for answer in answers]).mean()

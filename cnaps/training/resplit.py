@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cnaps.adaptation.support import FittedSupport
+from cnaps.examples import no_groups
+from cnaps.fitted import Fitted
 from cnaps.model import CNAPs
 from cnaps.networks.encoder import as_encoder
 from cnaps.task import Task
@@ -20,25 +21,27 @@ class Pooled(NamedTuple):
 
     features: Tensor
     columns: Tensor
-    support: FittedSupport
+    support: Fitted
 
     @classmethod
     def of(cls, task: Task, query_features: Tensor, episode: Episode) -> "Pooled":
-        support = task.kept_support("a resplit")
-        columns = [task.labelling.columns(each) for each in (episode.support_labels, episode.query_labels)]
-        return cls(torch.cat([support.features, query_features]), torch.cat(columns), support)
+        support = task.learned("a resplit")[0]
+        columns = (
+            support.examples.targets.argmax(1).cpu(),
+            task.likelihood.classes.columns(episode.query_labels),
+        )
+        return cls(torch.cat([support.examples.features, query_features]), torch.cat(columns), support)
 
-    def fitted(self, positions: Tensor) -> FittedSupport:
-        """The images at these positions as a support set."""
+    def fitted(self, positions: Tensor) -> Fitted:
+        """The head of the images at these positions."""
         features = self.features[positions]
         targets = F.one_hot(self.columns[positions]).to(features)
-        return replace(self.support, features=features, targets=targets, pixels=None)
+        examples = replace(self.support.examples, features=features, targets=targets, find_groups=no_groups)
+        return Fitted(self.support.model_head, examples)
 
     def answer(self, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
         """Logits [q, way] and true columns [q] of the images at `query`, from those at `support`."""
-        return self.fitted(support).layer()(self.features[query]), self.columns[query].to(
-            self.features.device
-        )
+        return self.fitted(support).layer(self.features[query]), self.columns[query].to(self.features.device)
 
 
 def has_own_forward(model: CNAPs) -> bool:
@@ -47,11 +50,11 @@ def has_own_forward(model: CNAPs) -> bool:
     return bool(hooked) or getattr(model.forward, "__func__", None) is not CNAPs.forward
 
 
-def can_be_resplit(model: CNAPs, task: Task) -> bool:
+def can_be_resplit(model: CNAPs) -> bool:
     """Whether the features hold nothing of the support labels, and the head alone makes the logits."""
     reads_labels = model.set_encoder is not None and as_encoder(model.set_encoder).reads_labels
     chooses = len(model.architecture.amounts) > 1
-    return not (reads_labels or chooses or model.head.tunes_backbone or task.is_customised)
+    return not (reads_labels or chooses or model.head.tunes_backbone)
 
 
 def resplit(columns: Tensor, rng: np.random.Generator, shot: int | None = None) -> tuple[Tensor, Tensor]:

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cnaps.heads import distances
 from cnaps.heads.base import Head
 from cnaps.heads.groups import can_be_held_out, class_sizes
+from cnaps.heads.novelty import held_out_cosine_novelty
 
 # The scale of novelty's upper tail, in standard deviations: that of a normal distribution near its 95% point.
 _TAIL = 0.4
@@ -62,18 +62,11 @@ class HeldOut:
 
     @classmethod
     @torch.no_grad()
-    def of(
-        cls,
-        head: Head,
-        features: Tensor,
-        targets: Tensor,
-        groups: Tensor | None = None,
-        examples: Tensor | None = None,
-    ) -> Self:
+    def of(cls, head: Head, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Self:
         held = can_be_held_out(targets, groups)
         logits = head.held_out_logits(features, targets, groups)
         rivals = logits[targets == 0].view(len(targets), -1)
-        examples = torch.arange(len(targets)) if examples is None else examples
+        examples = torch.arange(len(targets))
         return cls(
             logits[held].cpu(),
             targets.argmax(1)[held].cpu(),
@@ -110,8 +103,9 @@ class HeldOut:
             example_columns=None if own is None else own[torch.isin(first.examples, examples)],
         )
 
-    def at_temperature(self, temperature: float) -> Self:
-        return replace(self, temperature=temperature)
+    def among(self, given: Tensor) -> Self:
+        """With positions among all the images that were given, where the N examples lie at `given` [N]."""
+        return replace(self, positions=given[self.positions], examples=given[self.examples])
 
     def tensors(self) -> dict[str, Tensor]:
         """What a file keeps."""
@@ -238,4 +232,4 @@ def _as_in_widest_class(novelty: Tensor, columns: Tensor, shots: Tensor) -> Tens
 def held_out_novelty(head: Head, features: Tensor, targets: Tensor, groups: Tensor | None) -> Tensor:
     """[N], by the head's own measure or else by the cosine."""
     own = head.held_out_novelty(features, targets, groups)
-    return distances.held_out_novelty(features, targets, groups) if own is None else own.cpu()
+    return held_out_cosine_novelty(features, targets, groups) if own is None else own.cpu()

@@ -7,11 +7,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from cnaps.compute.sharing import swap_tensor, view_of
-from cnaps.features.cache import FeatureCache
+from cnaps.compute.sharing import swap_tensor
 from cnaps.uncertainty.noise import Draws
-
-_SHARED_BYTES = 256 << 20
 
 
 class Draw(NamedTuple):
@@ -35,22 +32,6 @@ class Stochastic:
 
 def has_posterior(model: nn.Module) -> bool:
     return any(isinstance(part, Stochastic) for part in model.children())
-
-
-class Redrawing:
-    """Samples of one model. Those that adapt the backbone alike share their features through a cache."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model, self._cache = model, FeatureCache(_SHARED_BYTES)
-
-    def __call__(self, draw: Draw) -> Any:
-        """A view of the model, with one sample in place of each posterior."""
-        view: Any = view_of(self._model)
-        view.cache = self._cache
-        for part in view.children():
-            if isinstance(part, Stochastic):
-                part.fix(view, draw)
-        return view
 
 
 class WeightPosterior(Stochastic, nn.Module):

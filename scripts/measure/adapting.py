@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cnaps import Classifier, CNAPs
+from cnaps import CNAPs
 from cnaps.baselines import FineTuning
 from cnaps.evaluation.metrics import interval
 from episodes import Episode
@@ -62,7 +62,7 @@ def piled(model: CNAPs, pile: Pile, others: Tensor, shot: int, shape: str) -> Pa
             query, labels = torch.stack([near_copy(image, rng) for image in query[frames]]), labels[frames]
         strangers = others[rng.permutation(len(others))[: (full - len(query)) * (shape == "strangers")]]
         plain = model.adapt(task.support, task.support_labels)
-        shaped = Classifier(plain.task.with_pile(torch.cat([query, strangers]), 0))
+        shaped = plain.with_pile(torch.cat([query, strangers]))
         pairs.append((Answered.of(plain.predict(query), labels), Answered.of(shaped.predict(query), labels)))
     return pairs
 
@@ -72,8 +72,8 @@ def stepped(model: CNAPs, task: Episode, steps: int) -> tuple[tuple[Answered, An
     plain = model.adapt(task.support, task.support_labels)
     started = time.process_time()
     tuned = model.adapt(task.support, task.support_labels, steps=steps)
-    seconds = None if tuned.task.kept_support("measuring").untuned is None else time.process_time() - started
-    tuned.task.cache = None if seconds else model.cache  # tuned features serve no other task
+    seconds = None if tuned.task.untuned is None else time.process_time() - started
+    tuned.task.embedder.cache = None if seconds else model.cache  # tuned features serve no other task
     before, after = (Answered.of(each.predict(task.query), task.query_labels) for each in (plain, tuned))
     return (before, after), seconds
 

@@ -39,8 +39,8 @@ def compared(plain: CNAPs, fast: CNAPs, episodes: Sequence[Episode]) -> tuple[Pa
         before, after = (Answered.of(each.predict(task.query), task.query_labels) for each in (first, second))
         pairs.append((before, after))
         if early := second.early_exit:
-            features = early.embedder.embed(fast.pixels(task.query), second.task.chunks, fast.cache)
-            stopped.append(float(early.stops(features).double().mean()))
+            features = early.task.embed(task.query)
+            stopped.append(float(early.answers(features)[1].double().mean()))
     return pairs, sum(stopped) / len(episodes)
 
 

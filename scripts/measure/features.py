@@ -20,10 +20,10 @@ from torch.nn import functional as F
 
 import cnaps
 from cnaps import Classifier
-from cnaps.adaptation.support import FittedSupport
 from cnaps.config.settings import SHIPPED
 from cnaps.evaluation.metrics import ece
-from cnaps.heads.base import Context
+from cnaps.examples import Examples
+from cnaps.fitted import Fitted
 from cnaps.heads.given_features import FeatureHead
 from cnaps.training.calibration import Trial, fit_calibration
 from cnaps.uncertainty.calibration import Calibration
@@ -68,10 +68,8 @@ def samples(domains: Domains, kind: str, count: int, shots: tuple[int, ...]) -> 
             )
 
 
-def fitted(sample: Sample, head: FeatureHead) -> FittedSupport:
-    return FittedSupport(
-        sample.support, F.one_hot(sample.labels).double(), None, head, Context(), Calibration()
-    )
+def fitted(sample: Sample, head: FeatureHead) -> Fitted:
+    return Fitted(head, Examples(sample.support, F.one_hot(sample.labels).double()))
 
 
 def compare_ridges(domains: Domains) -> None:
@@ -89,7 +87,7 @@ def calibration(domains: Domains, kind: str) -> Calibration:
     trials = []
     for task in samples(domains, kind, 24, (1, 1, 2, 3, 5, 10, 20)):
         support = fitted(task, FeatureHead(task.query.shape[1]))
-        trial = Trial.of(support, support.layer()(task.query), task.truth, 1)
+        trial = Trial.of(support, support.layer(task.query), task.truth, 1)
         # The features' length is arbitrary, so the temperature must learn nothing from it.
         trials.append(trial._replace(features=torch.ones(1, 1)))
     return fit_calibration(trials, trials, 1)

@@ -128,10 +128,10 @@ def piles(model: CNAPs, subset: Path, role: str) -> list[Pile]:
 @torch.no_grad()
 def views(model: CNAPs, pixels: Tensor, adapted: bool = False) -> Tensor:
     """Features [n, d] from the frozen backbone, or under the whole of a FiLM that all tasks share."""
-    embedder = model.frozen_embedder()
+    embedder = model.frozen_embedder(Chunks(16))
     for film in model.feature_adaptation_network(torch.zeros(SUMMARY_WIDTH)) if adapted else ():
         embedder.add_film(film)
-    return embedder.embed(model.pixels(pixels), Chunks(16), model.cache)
+    return embedder.embed(pixels)
 
 
 def pooled(domains: Iterable[Pile], images: int = 10) -> Pile:

@@ -72,7 +72,7 @@ def test_only_an_old_fast_classifier_merges_and_it_goes_on_when_saved_or_exporte
     del header["merges_tokens"]
     container.write(tmp_path / "old", "classifier", header, tensors)
     new, old = Classifier.load(tmp_path / "new"), Classifier.load(tmp_path / "old")
-    new.task.cache = old.task.cache = FeatureCache()
+    new.task.embedder.cache = old.task.embedder.cache = FeatureCache()
     assert gap(new.embed(images), plain) < 1e-5 < gap(old.embed(images), plain) < 0.1
 
     old.save(tmp_path / "again")

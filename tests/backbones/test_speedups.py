@@ -203,14 +203,14 @@ def test_examples_and_queries_get_the_same_arithmetic(family, tmp_path, product)
     model, images = CNAPs(family("siglip")[0]), photos()
     model.fast = True
     classifier = model.adapt(images, LABELS)
-    torch.testing.assert_close(classifier.embed(images), classifier.task.support.features)
+    torch.testing.assert_close(classifier.embed(images), classifier.example_features)
     expected = classifier.predict(images).log_probs
     classifier.save(tmp_path / "classifier")
     for each in (
         Classifier.load(tmp_path / "classifier"),
         pickle.loads(pickle.dumps(model)).adapt(images, LABELS),
     ):
-        assert each.task.preprocessing.draft
+        assert each.task.embedder.preprocessing.draft
         torch.testing.assert_close(each.predict(images).log_probs, expected)
     for noise in (None, DropConnect(rate=0.1)):
         assert classifier.predict(images, samples=2, noise=noise).probs.isfinite().all()

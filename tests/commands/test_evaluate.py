@@ -229,6 +229,7 @@ def test_the_trained_baselines_train_and_are_evaluated(evaluate, command, train_
     if head != "protonet":
         pytest.importorskip("learn2learn")
     flags = ["--adaptation", "none", "--head", head, "--head.scale", 5, "--unfreeze", 1, "--steps", 2]
+    flags += ["--valid_tasks", 0]  # or the starting weights, which make no mistake, stay the best
     command("train", *train_flags, *flags, "--out", tmp_path / "run")
     trained = CNAPs.load(tmp_path / "run")
     start = CNAPs(train_flags[train_flags.index("--backbone") + 1]).backbone.state_dict()

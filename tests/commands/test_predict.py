@@ -107,7 +107,7 @@ def test_the_default_model_and_size(model, monkeypatch, capsys, flags, name, siz
     model.save("model.safetensors")
     monkeypatch.setattr(models, "shipped_path", {name: Path("model.safetensors")}.get)
     assert predict("--support examples --save saved.safetensors", flags) == 0
-    assert Classifier.load("saved.safetensors").task.preprocessing.image_size == size
+    assert Classifier.load("saved.safetensors").task.embedder.preprocessing.image_size == size
     assert f"{name} at {size} px" in capsys.readouterr().out
 
 

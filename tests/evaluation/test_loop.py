@@ -48,7 +48,8 @@ def test_frozen_methods_embed_each_image_once_and_answer_the_same(
 def test_a_subclass_changes_the_evaluation(tiny_resnet, birds, adaptation):
     class Undecided(CNAPs):
         def condition(self, support, labels):
-            return replace(super().condition(support, labels), temperature=1e9)
+            task = super().condition(support, labels)
+            return replace(task, likelihood=replace(task.likelihood, temperature=1e9))
 
     tasks = Episodes(open_dataset(birds, "test"), 5, 3, 2, length=2)
     summary = evaluate(Undecided(tiny_resnet, adaptation, "ridge", image_size=24), tasks)

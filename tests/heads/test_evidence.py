@@ -5,11 +5,11 @@ import torch
 from torch.nn import functional as F
 
 from cnaps import Classifier, CNAPs
+from cnaps.examples import Examples
 from cnaps.features.views import split_views, views_of
-from cnaps.heads import EvidenceHead, view_ridge
+from cnaps.heads import EvidenceHead, evidence
 from cnaps.heads import groups as class_sizes
 from cnaps.heads import kernels as gp
-from cnaps.heads.base import Context
 from cnaps.heads.kernels import Kernels
 from cnaps.heads.pile import smoothed_ridge
 from cnaps.heads.solver import Ridge
@@ -86,7 +86,7 @@ def slow_scores(ridge, support, targets, query):
 def test_the_linear_layer_is_kernel_regression(head, shots):
     targets = one_hot(shots)
     support, query = normal(len(targets), head.width), normal(4, head.width, seed=1)
-    ridge = head.given(Context(normal(64)), support, targets)
+    ridge = head.for_task(Examples(support, targets, z=normal(64)))
     sizes, scale = targets.sum(0), ridge.kernel.scale
     gaps = head.logits(ridge.fit(support, targets), query) - scale * slow_scores(
         ridge, support, targets, query
@@ -151,7 +151,7 @@ def test_the_pile_deforms_the_kernel_by_its_graph():
 
 
 def test_a_huge_support_set_keeps_the_heaviest_views(head, monkeypatch):
-    monkeypatch.setattr(view_ridge, "MOST_SOLVED", 50)
+    monkeypatch.setattr(evidence, "MOST_SOLVED", 50)
     targets = one_hot((30, 30))
     support = normal(60, head.width) + targets @ normal(2, head.width, seed=1)
     values = head.fit(support, targets)
@@ -214,7 +214,9 @@ def test_film_gains_merit_on_small_images(tiny_dinov2, size, gain):
     head = CNAPs(tiny_dinov2, head="evidence", arguments={"head": {"small_merit": 3}}).head
     features, targets = torch.randn(4, head.width, generator=torch.Generator().manual_seed(0)), torch.eye(4)
     frozen, adapted = (
-        head.given(Context(None, amount, None, size), features, targets).merit(features, targets)
+        head.for_task(Examples(features, targets, amount=amount, image_size=size)).film_score(
+            features, targets
+        )
         for amount in (0, 1)
     )
     assert adapted - frozen == pytest.approx(gain)

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from cnaps.examples import Examples
 from cnaps.heads import RidgeHead, WhitenedLinearHead
-from cnaps.heads.base import Context
 from tests.networks.helpers import close, normal
 
 
@@ -23,14 +23,12 @@ def test_a_rare_class_keeps_its_recall_and_held_out_answers_agree(burst):
     for seed in range(10):
         for shots in ((3, 3, 3, 3), (3, 30, 30, 30)):
             support, targets, groups = drawn(shots, seed, burst)
-            context = Context(groups=groups if burst > 1 else None)
-            ridge, linear = (
-                kind(64).double().given(context, support, targets) for kind in (RidgeHead, WhitenedLinearHead)
-            )
+            examples = Examples(support, targets, lambda g=groups: g if burst > 1 else None)
+            ridge, linear = (kind(64).double().for_task(examples) for kind in (RidgeHead, WhitenedLinearHead))
             logits = ridge.logits(ridge.fit(support, targets), queries)
             close(linear.logits(linear.fit(support, targets), queries), logits)
             recalls.append((logits.argmax(1) == 0).double().mean())
-        answers = ridge.held_out_logits(support, targets, context.groups).argmax(1)
+        answers = ridge.held_out_logits(support, targets, examples.groups).argmax(1)
         held_out.append((answers[targets[:, 0] == 1] == 0).double().mean())
     even, rare = torch.stack(recalls).view(-1, 2).mean(0)
     assert rare > even - 0.1 and abs(torch.stack(held_out).mean() - rare) < 0.2

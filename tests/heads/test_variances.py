@@ -7,11 +7,11 @@ import torch
 from torch.nn import functional as F
 
 from cnaps import Classifier, CNAPs, Head
+from cnaps.examples import Examples
 from cnaps.features.views import split_views, views_of
 from cnaps.heads import EvidenceHead, GaussianHead, RandomFeatureHead
-from cnaps.heads.base import Context
-from cnaps.heads.distances import class_directions, held_out_novelty
 from cnaps.heads.gaussian import predictive_variance
+from cnaps.heads.novelty import class_directions, held_out_novelty
 from tests.commands.test_export import assert_matches
 from tests.heads.test_formulas import task
 from tests.networks.helpers import LABELS, backbone, build, close, differ, images, normal, shaken
@@ -33,7 +33,7 @@ def given(tiny_resnet):
         for seed, directions in enumerate(head.nuisances.buffers()):
             directions.copy_(0.1 * normal(*directions.shape, seed=seed))
         support, targets, query = task(shots, width)
-        return head.given(Context(groups=groups), support, targets), support, targets, query
+        return head.for_task(Examples(support, targets, lambda: groups)), support, targets, query
 
     return make
 
@@ -169,8 +169,8 @@ def test_many_random_features_give_the_variance_of_the_gaussian_kernel():
 @with_variance
 def test_novelty_grows_and_confidence_falls_away_from_the_support_set(tiny_resnet, head):
     classifier = build(tiny_resnet, head=head).adapt(images(6), LABELS)
-    start = classifier.task.support.features[:1]
-    away = F.normalize(normal(*start.shape)) * (start - classifier.task.support.features.mean(0)).norm()
+    start = classifier.example_features[:1]
+    away = F.normalize(normal(*start.shape)) * (start - classifier.example_features.mean(0)).norm()
     prediction = classifier.predict_features(start + torch.tensor([[0], [1], [2], [4], [8]]) * away)
     assert (prediction.novelty.diff() > 0).all() and prediction.confidence[-1] < prediction.confidence[0]
     assert prediction.unknown(0.2)[[0, -1]].tolist() == [False, True]

@@ -13,8 +13,8 @@ from tests.networks.helpers import LABELS, VARIANTS, close, differ, images, norm
 def gradient(model, chunks, labels=LABELS, samples=1):
     model = view_of(model)
     model.chunk_size = chunks.size
-    with model.running(recompute=chunks.recompute):
-        logits = model(images(len(labels)), labels, images(3, 1), samples, seed=0, lite=chunks.lite)
+    memory = {"lite": chunks.lite, "recompute": chunks.recompute}
+    logits = model(images(len(labels)), labels, images(3, 1), samples, seed=0, **memory)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     gradients = torch.autograd.grad(logits, trained, normal(*logits.shape))
     return torch.cat([values.flatten() for values in (logits.detach(), *gradients)])

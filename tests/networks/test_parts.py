@@ -17,6 +17,7 @@ from cnaps import (
     FilmArAdaptationNetwork,
     FilmResNet,
     NullFeatureAdaptationNetwork,
+    Preprocessing,
     SetEncoder,
 )
 from cnaps.backbones.base import Film
@@ -50,20 +51,20 @@ def test_task_norm(side):
 def test_task_norm_takes_norms_without_weights_and_norms_that_never_run():
     net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4, affine=False), nn.Flatten()).double()
     net[2].unused = nn.BatchNorm2d(2).double()
-    embedder, alpha = Embedder(Backbone(net, 16)), torch.tensor([0.5], dtype=torch.float64)
+    embedder, alpha = Embedder(Backbone(net, 16), Preprocessing()), torch.tensor([0.5], dtype=torch.float64)
     embedder.use_task_norm([alpha, alpha])
     maps = net[0](support := images(3, side=4))
     expected = slow_task_norm(maps, maps, alpha, torch.ones(4), torch.zeros(4)).flatten(1)
-    close(embedder.embed_support(support, Chunks()), expected)
-    close(Embedder.from_task_values(embedder.frozen, embedder.task_values())(support), expected)
+    close(embedder.adapt(support, lambda _: ()), expected)
+    close(embedder.with_values(embedder.task_values())(support), expected)
 
 
 def test_a_task_norm_graph_is_freed_without_a_backward_pass(tiny_resnet):
-    embedder = Embedder(backbone(tiny_resnet).double())
+    embedder = Embedder(backbone(tiny_resnet).double(), Preprocessing(), Chunks(recompute=True))
     alpha = torch.tensor([0.5], dtype=torch.float64, requires_grad=True)
     embedder.use_task_norm([alpha] * sum(isinstance(m, nn.BatchNorm2d) for m in embedder.modules()))
     support = images(3)
-    embedder.embed_support(support, Chunks(recompute=True))
+    embedder.adapt(support, lambda _: ())
     alive = weakref.ref(alpha)
     del embedder, alpha
     gc.collect()

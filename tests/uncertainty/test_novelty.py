@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from cnaps.heads.distances import class_directions, held_out_novelty, novelty
+from cnaps.heads.novelty import class_directions, held_out_novelty, novelty
 from cnaps.uncertainty.held_out import HeldOut
 
 

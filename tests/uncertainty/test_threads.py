@@ -18,18 +18,9 @@ CALLS = [
 ]
 
 
-class Halved(CNAPs):
-    def condition(self, support, labels=None, **options):
-        task = super().condition(support, labels, **options)
-        plain = task.logits
-        task.logits = lambda query: plain(query) / 2
-        return task
-
-
-@pytest.mark.parametrize("kind", [CNAPs, Halved])
 @pytest.mark.parametrize("interrupted", CALLS[1:4], ids=str)
-def test_another_thread_gets_its_own_answers_in_the_middle_of_a_call(tiny_resnet, kind, interrupted):
-    model = kind(tiny_resnet, "none", "ridge", image_size=24)
+def test_another_thread_gets_its_own_answers_in_the_middle_of_a_call(tiny_resnet, interrupted):
+    model = CNAPs(tiny_resnet, "none", "ridge", image_size=24)
     model.cache = FeatureCache()
     old = model.adapt(IMAGES[:6], [0, 0, 1, 1, 2, 2])
     new, busy, seen = old.update(IMAGES[6:7], [0]), [], []
@@ -46,7 +37,7 @@ def test_another_thread_gets_its_own_answers_in_the_middle_of_a_call(tiny_resnet
 
     expected = answers()
     assert not any(torch.allclose(expected[0], each) for each in expected[1:4])
-    old.task.head.register_forward_pre_hook(interrupt)
+    old.task.layer.register_forward_pre_hook(interrupt)
     own = old.predict(IMAGES[7:], **interrupted).log_probs
     torch.testing.assert_close(own, expected[CALLS.index(interrupted)])
     torch.testing.assert_close(seen, expected)

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from tqdm import trange
 
-from cnaps.adaptation.support import FittedSupport, Untuned
 from cnaps.compute.chunks import Chunks
 from cnaps.embedder import Embedder
 from cnaps.features.crops import random_crops
 from cnaps.features.pixels import Pixels
+from cnaps.fitted import Fitted
 from cnaps.heads.groups import can_be_held_out, ranks_in_class
 
 logger = logging.getLogger("cnaps")
@@ -30,48 +30,44 @@ _ERRORS = (0.05, 0.25)
 _MOST_KEPT = 0.75
 
 
-def kept_share(support: FittedSupport) -> float:
+def kept_share(fitted: Fitted) -> float:
     """How much of the tuning this support set keeps. Without held-out examples, there is no loss."""
-    if (accuracy := support.held_out.accuracy) is None:
+    if (accuracy := fitted.held_out.accuracy) is None:
         return 0.0
     low, high = _ERRORS
     return _MOST_KEPT * min(max((1 - accuracy - low) / (high - low), 0.0), 1.0)
 
 
-def tuned(
-    embedder: Embedder, support: FittedSupport, chunks: Chunks, steps: int, seed: int
-) -> tuple[Embedder, FittedSupport]:
-    """The embedder after the steps, and the support set as it sees it. Both may come back as they were."""
-    assert support.pixels is not None
+def tuned(embedder: Embedder, fitted: Fitted, pixels: Pixels, steps: int, seed: int) -> Embedder | None:
+    """The embedder after the steps, or None where none are worth taking."""
     if not all(embedder.frozen.film_weights()):
         raise ValueError("steps tune FiLM on batch, layer or group norms, and this backbone has none")
-    if not (share := kept_share(support)):
-        few = support.held_out.accuracy is None
+    if not (share := kept_share(fitted)):
+        few = fitted.held_out.accuracy is None
         reason = "no class has two distinct examples" if few else "the examples are told apart already"
         logger.warning("No gradient steps were taken, since %s", reason)
-        return embedder, support
-    result = embedder.with_film_changes(share * _descend(embedder, support, support.pixels, steps, seed))
-    features = result.embed(support.pixels, chunks)
-    return result, replace(support, features=features, untuned=Untuned(embedder, support.features))
+        return None
+    return embedder.with_film_changes(share * _descend(embedder, fitted, pixels, steps, seed))
 
 
-def _descend(embedder: Embedder, support: FittedSupport, pixels: Pixels, steps: int, seed: int) -> Tensor:
+def _descend(embedder: Embedder, fitted: Fitted, pixels: Pixels, steps: int, seed: int) -> Tensor:
     """The change [2, channels] of every γ and β."""
+    examples = fitted.examples
     with torch.no_grad():
-        head = support.general_head.given(support.context, support.features.detach(), support.targets)
+        head = fitted.model_head.for_task(replace(examples, features=examples.features.detach()))
     channels = sum(len(weight) for stage in embedder.frozen.film_weights() for weight in stage)
-    changes = torch.zeros(2, channels, dtype=support.features.dtype, device=support.features.device)
+    changes = torch.zeros(2, channels, dtype=examples.features.dtype, device=examples.features.device)
     optimiser, generator = torch.optim.Adam([changes.requires_grad_()], _LEARNING_RATE), torch.Generator()
     generator.manual_seed(seed)
-    groups = support.context.groups
+    groups = examples.groups
     with torch.enable_grad():
         chunks = _within_memory(embedder.with_film_changes(changes), pixels[:1].detach().clone())
         for _ in trange(steps, desc="tuning FiLM", unit="step", leave=False, delay=1):
-            batch = _draw_batch(support.targets, groups, generator)
+            batch = _draw_batch(examples.targets, groups, generator)
             crops = random_crops(pixels[batch].detach(), generator)
             features = chunks.map(embedder.with_film_changes(changes), crops)
             own_groups = None if groups is None else groups[batch].unique(return_inverse=True)[1]
-            loss = head.held_out_loss(features, support.targets[batch], own_groups)
+            loss = head.held_out_loss(features, examples.targets[batch], own_groups)
             # Only this gradient is taken, so the model's own parameters collect none.
             (changes.grad,) = torch.autograd.grad(loss, changes)
             if changes.grad.isfinite().all():

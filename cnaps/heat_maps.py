@@ -11,7 +11,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,13 +19,10 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from cnaps.embedder import Embedder
 from cnaps.features.pixels import Pixels
+from cnaps.task import Task
 from episodes.classes import Label, Labels, is_ordered, plain_label
 from episodes.images import read_image
-
-if TYPE_CHECKING:
-    from cnaps.task import Task
 
 _SIDE = 64
 _BLUR = 0.05  # of the image's side
@@ -37,8 +34,8 @@ _CELLS = 8
 def heat_maps(task: Task, pixels: Pixels, label: Label | Labels | None, size: int | None) -> Iterator[Tensor]:
     """A map [H, W] for each image, as `Classifier.explain` describes it."""
     columns = _columns(label, task.classes, len(pixels))
-    has_maps = task.embedder.frozen.map_widths and not task.is_customised
-    step = min(task.chunks.size, _AT_ONCE)
+    has_maps = task.embedder.frozen.map_widths
+    step = min(task.embedder.chunks.size, _AT_ONCE)
     for start in range(0, len(pixels), step):
         part = slice(start, start + step)
         images, wanted = pixels.raw(part).detach(), None if columns is None else columns[part]
@@ -105,12 +102,12 @@ def _by_gradients(task: Task, images: Tensor, columns: Tensor | None) -> Tensor:
     # Copies, since tensors that were made in inference mode can't take part in a backward pass.
     own, head = (
         {name: value.detach().clone() for name, value in values.items()}
-        for values in (task.embedder.task_values(), task.head.values)
+        for values in (task.embedder.task_values(), task.layer.values)
     )
     frozen = task.embedder.frozen
     frozen = copy.deepcopy(frozen) if next(frozen.parameters()).is_inference() else frozen
-    embedder = Embedder.from_task_values(frozen, own)
-    inputs = task.pixels(images)[:].clone().requires_grad_()
+    embedder = task.embedder.with_values(own, frozen).changed(half_precision=False)
+    inputs = task.embedder.pixels(images)[:].clone().requires_grad_()
     backbone, maps = embedder.backbone, inputs.new_zeros(len(images), 1, _SIDE, _SIDE).float()
 
     def place(activations: Tensor, gradient: Tensor) -> Tensor:
@@ -127,7 +124,7 @@ def _by_gradients(task: Task, images: Tensor, columns: Tensor | None) -> Tensor:
     features, stages = embedder.traced(inputs)
     for activations in stages:
         activations.register_hook(partial(place, activations.detach()))
-    logits = task.head.logits(head, features) / task.temperature
+    logits = task.layer.logits(head, features) / task.likelihood.temperature
     if not logits.requires_grad:
         return _by_hiding(task, images, columns)
     columns = logits.argmax(1) if columns is None else columns.clone()

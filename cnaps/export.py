@@ -15,16 +15,16 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from cnaps.embedder import Embedder
-from cnaps.heads.distances import allowed, novelty
-from cnaps.heads.layer import HeadLayer
+from cnaps.heads.novelty import allowed, cosine_novelty
 from cnaps.networks import task_norm
+from cnaps.task import Task
+from cnaps.uncertainty.held_out import HeldOut
 from episodes.files import atomic_path
-from episodes.preprocessing import Preprocessing
 
 FORMAT_VERSION = 1
 
 _OPSET = 18
+_RATES = (0.01, 0.02, 0.05, 0.1, 0.2)
 _MAX_BYTES = 2**31
 _ANY_BATCH = 10_000
 _RESIZES = {
@@ -39,20 +39,13 @@ _RESIZES = {
 class _Deployed(nn.Module):
     """uint8 RGB images [N, 3, S, S] to calibrated probabilities [N, way] and novelty [N]."""
 
-    def __init__(
-        self,
-        embedder: Embedder,
-        head: HeadLayer,
-        temperature: float,
-        directions: Tensor,
-        allowances: Tensor,
-        preprocessing: Preprocessing,
-    ) -> None:
+    def __init__(self, task: Task, directions: Tensor, allowances: Tensor) -> None:
         super().__init__()
+        embedder, head, preprocessing = task.embedder, task.layer, task.embedder.preprocessing
         # A copy in float32 on the CPU, whatever the classifier runs in.
-        self.embedder = copy.deepcopy(embedder).to("cpu", torch.float32)
+        self.embedder = copy.deepcopy(embedder.changed(cache=None)).to("cpu", torch.float32)
         self.embedder.half_precision = False
-        self.logits, self.novelty, self.temperature = head.logits, head.novelty, temperature
+        self.logits, self.novelty, self.temperature = head.logits, head.novelty, task.likelihood.temperature
         self.values = {name: _plain(value) for name, value in head.values.items()}
         self.directions, self.allowances = _plain(directions), _plain(allowances)
         self.mean = torch.tensor(preprocessing.mean)[:, None, None]
@@ -62,7 +55,7 @@ class _Deployed(nn.Module):
         features = self.embedder((images.float() / 255 - self.mean) / self.std)
         logits = self.logits(self.values, features) / self.temperature
         own = self.novelty(self.values, features)
-        distance = novelty(self.directions, features) if own is None else own
+        distance = cosine_novelty(self.directions, features) if own is None else own
         return logits.softmax(1), allowed(distance, logits, self.allowances)
 
 
@@ -74,30 +67,21 @@ def check_installed() -> None:
         )
 
 
-def export(
-    path: str | os.PathLike[str],
-    embedder: Embedder,
-    head: HeadLayer,
-    temperature: float,
-    directions: Tensor,
-    allowances: Tensor,
-    preprocessing: Preprocessing,
-    classes: list[Any],
-    unknown_thresholds: dict[float, float],
-) -> None:
+def export(path: str | os.PathLike[str], task: Task, directions: Tensor, held_out: HeldOut) -> None:
     """Write the graph from `images` to `probs` and `novelty` with its metadata, all or nothing."""
     check_installed()
     target = Path(path).expanduser()
     if target.is_dir():
         raise ValueError(f"{target} is a folder: give a file name, such as {target / 'classifier.onnx'}")
-    if 4 * sum(value.numel() for value in embedder.state_dict().values()) >= _MAX_BYTES:
+    if 4 * sum(value.numel() for value in task.embedder.state_dict().values()) >= _MAX_BYTES:
         raise ValueError("one ONNX file holds at most 2 GB, and this backbone is larger")
-    network = _Deployed(embedder, head, temperature, directions, allowances, preprocessing)
+    network, preprocessing = _Deployed(task, directions, held_out.allowances), task.embedder.preprocessing
+    rates = () if held_out.novelty is None else _RATES
     model = _graph(network.eval(), preprocessing.image_size)
     metadata = {
         "format_version": FORMAT_VERSION,
-        "classes": classes,
-        "unknown_thresholds": unknown_thresholds,
+        "classes": task.classes,
+        "unknown_thresholds": {rate: held_out.unknown_threshold(rate) for rate in rates},
         "preprocessing": {
             "image_size": preprocessing.image_size,
             "resize": _RESIZES[preprocessing.resize],

@@ -13,7 +13,7 @@ def class_directions(features: Tensor, targets: Tensor) -> Tensor:
     return F.normalize((targets / _lengths(features)).T @ features)
 
 
-def novelty(directions: Tensor, features: Tensor) -> Tensor:
+def cosine_novelty(directions: Tensor, features: Tensor) -> Tensor:
     """The cosine distance [Q] from features [Q, d] to the nearest class."""
     return 1 - (F.normalize(features) @ directions.T).amax(1)
 
@@ -23,7 +23,7 @@ def allowed(novelty: Tensor, logits: Tensor, allowances: Tensor) -> Tensor:
     return novelty / ((logits - logits.amax(1, keepdim=True)).exp() * allowances).amax(1)
 
 
-def held_out_novelty(features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
+def held_out_cosine_novelty(features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
     """Each support image's novelty [N], had its group been left out.
 
     A class's only group is thus measured against the other classes, which overstates the novelty of a known

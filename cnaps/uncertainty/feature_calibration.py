@@ -1,4 +1,4 @@
-"""A support set of features from another model."""
+"""The temperature for features from another model."""
 
 import json
 import math
@@ -8,26 +8,11 @@ from importlib.resources import files
 
 from torch import Tensor
 
-from cnaps.adaptation.copies import Contents, Declared, distinct_examples
-from cnaps.adaptation.support import FittedSupport, one_hot
-from cnaps.features.given import Rows
-from cnaps.heads.base import Context
-from cnaps.heads.given_features import FeatureHead
 from cnaps.uncertainty.calibration import Calibration
 from cnaps.uncertainty.held_out import HeldOut
-from episodes.classes import Classes, Labels
 
 # The typical widths of the features that the two calibrations were fitted on.
 _NARROW, _WIDE = 8, 512
-
-
-def fitted_features(rows: Rows, labels: Labels, declared: list[Declared]) -> tuple[Classes, FittedSupport]:
-    """The classes, and all the examples in their groups."""
-    features = rows[:]
-    classes, targets = one_hot(labels, features)
-    origins, groups = distinct_examples(Contents.of(rows), targets.argmax(1), declared, merge=False)
-    parts = FeatureHead(features.shape[1]), Context(groups=groups), _ByWidth()
-    return classes, FittedSupport(features, targets, rows, *parts, origins)
 
 
 @cache
@@ -37,7 +22,7 @@ def _shipped(kind: str) -> Calibration:
 
 
 @dataclass(frozen=True)
-class _ByWidth(Calibration):
+class FeatureCalibration(Calibration):
     """A temperature that moves with the width, from that of narrow features to that of wide ones."""
 
     regressions: dict[str, dict[str, list[float]]] | None = field(
