@@ -253,7 +253,12 @@ def _one_hot(table: Table, columns: list[str]) -> list[str]:
 
 
 def _labels(table: Table, column: str, hints: Hints) -> list[str]:
-    labels = [_single(table, row, cell) for row, cell in enumerate(table.columns[column])]
+    labels: list[str] = []
+    known: dict[str, str] = {}  # each text is read once
+    for row, cell in enumerate(table.columns[column]):
+        if isinstance(cell, str) and cell not in known:
+            known[cell] = _single(table, row, cell)
+        labels.append(known[cell] if isinstance(cell, str) else _single(table, row, cell))
     classes = dict.fromkeys(labels)
     for label in () if hints.distinct_labels else classes:
         if parts := _joined_labels(label, classes, _key(column)):
