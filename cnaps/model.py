@@ -128,7 +128,7 @@ class CNAPs(Weights):
                 likelihood if adapted.is_trained else Categorical.of(labels),
                 self.noise,
                 support=examples,
-                model=snapshot_of(self) if has_posterior(self) or not gradients else None,
+                model=snapshot_of(self) if not gradients or has_posterior(self) else None,
                 options=options,
                 most_film=most_film,
             )

@@ -104,7 +104,7 @@ def test_answers_that_are_sure_but_often_wrong_get_no_shortcut():
     assert least([*range(10), 30]) == pytest.approx(float(margin[9]))
 
 
-def test_it_is_saved_updated_cached_and_explained(model, classifier, passes, tmp_path):
+def test_it_is_saved_updated_cached_and_explained(monkeypatch, model, classifier, passes, tmp_path):
     classifier.save(tmp_path / "file")
     loaded, expected = Classifier.load(tmp_path / "file"), classifier.predict(QUERY)
     for each in (loaded.task.embedder, loaded.early_exit.task.embedder):
@@ -118,7 +118,8 @@ def test_it_is_saved_updated_cached_and_explained(model, classifier, passes, tmp
     more, labels = glyphs([0, 0, 0, 6], 0, 1)
     grown = classifier.update(more, labels)
     assert grown.early_exit and grown.predict(glyphs([0, 0, 0, 2], 100, 1)[0]).labels.tolist() == [3, 3]
-    grown.task.embedder.cache = grown.early_exit.task.embedder.cache = FeatureCache()
+    for task in (grown.task, grown.early_exit.task):
+        monkeypatch.setattr(task.embedder, "cache", FeatureCache())
     first = grown.predict(QUERY).probs
     passes.clear()
     assert grown.predict(QUERY).probs.equal(first) and not passes
