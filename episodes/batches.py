@@ -18,10 +18,9 @@ from episodes.ahead import decode_soon
 from episodes.classes import Labels, as_labels, is_ordered
 from episodes.collecting import list_images, read_labelled
 from episodes.errors import log
-from episodes.floats import Normalised, is_eight_bit, is_normalised
 from episodes.hints import Hints
 from episodes.images import LazyImage, is_encoded, read_image, rereadable, resize_image
-from episodes.preprocessing import Preprocessing
+from episodes.preprocessing import Normalised, Preprocessing, is_eight_bit, is_normalised
 from episodes.sources.memory import is_arrays, is_table
 
 Picture = str | os.PathLike[str] | Image.Image | LazyImage | bytes | IO[bytes]

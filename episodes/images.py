@@ -24,8 +24,8 @@ from episodes.decoding.pillow import (
 )
 from episodes.decoding.tiff import is_tiff, read_tiff
 from episodes.errors import DataError
-from episodes.floats import is_normalised
 from episodes.hints import Hints
+from episodes.preprocessing import is_normalised
 
 MAX_SIDE = 4096
 _FILTERS = {

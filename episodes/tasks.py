@@ -12,8 +12,8 @@ from episodes.batches import as_batch
 from episodes.classes import Classes, as_labels, plain_label
 from episodes.dataset import Dataset
 from episodes.errors import DataError
-from episodes.floats import Normalised
 from episodes.images import check_resize, read_image, resize_all
+from episodes.preprocessing import Normalised
 from episodes.sampling.episode import Episode, Images
 from episodes.sampling.sequence import Episodes
 

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from episodes.benchmarks.stores import Bitmaps, EditedFiles, File, InMemory, as_text, read_pickle
-from episodes.catalog import Store
+from episodes.benchmarks.stores import Bitmaps, EditedFiles, File, OneFile, as_text, read_pickle
+from episodes.catalog import ChainStore, Store
 from episodes.dataset import Dataset
 from episodes.errors import counted, some_of
 from episodes.finding import has_image_suffix, listing
@@ -80,14 +80,14 @@ def cifar_batches(folder: Path, split: str, classes: list[str]) -> Found | None:
     labels = np.array([names[label] for batch in batches for label in batch["fine_labels"]])
     kept = np.isin(labels, classes)
     pixels = np.concatenate([batch["data"] for batch in batches])[kept].reshape(-1, 3, 32, 32)
-    return _labelled(labels[kept], InMemory(pixels.transpose(0, 2, 3, 1), folder))
+    return _labelled(labels[kept], OneFile(folder, pixels.transpose(0, 2, 3, 1)))
 
 
 def fc100_pickle(folder: Path, split: str, classes: list[str]) -> Found | None:
     if not (file := folder / f"FC100_{_SHORT[split]}.pickle").is_file():
         return None
     content = read_pickle(file)
-    return _labelled(map(str, content["labels"]), InMemory(content["data"], file))
+    return _labelled(map(str, content["labels"]), OneFile(file, content["data"]))
 
 
 def mini_imagenet_pickle(folder: Path, split: str, classes: list[str]) -> Found | None:
@@ -96,7 +96,7 @@ def mini_imagenet_pickle(folder: Path, split: str, classes: list[str]) -> Found 
         return None
     content = read_pickle(file)
     rows = {as_text(name): np.array(each) for name, each in sorted(content["class_dict"].items())}
-    return Found(rows, InMemory(content["image_data"], file))
+    return Found(rows, OneFile(file, content["image_data"]))
 
 
 def mini_imagenet_lists(folder: Path, split: str, classes: list[str]) -> Found | None:
@@ -116,7 +116,7 @@ def tiered_imagenet_pickles(folder: Path, split: str, classes: list[str]) -> Fou
     uses = Counter(words)
     names = {n: word if uses[word] == 1 else f"{word} ({n})" for n, word in enumerate(words)}
     return _labelled(
-        (names.get(n, str(n)) for n in labels["label_specific"]), InMemory(read_pickle(file), file)
+        (names.get(n, str(n)) for n in labels["label_specific"]), OneFile(file, read_pickle(file))
     )
 
 
@@ -146,7 +146,8 @@ def quickdraw_bitmaps(folder: Path, split: str, classes: list[str]) -> Found | N
     paths = {name: path for name in classes if (path := folder / f"{name}.npy").is_file()}
     if not paths:
         return None
-    store = Bitmaps(list(paths.values()))
+    sizes = [len(np.load(path, mmap_mode="r")) for path in paths.values()]
+    store = ChainStore(list(map(Bitmaps, paths.values())), sizes)
     return Found(dict(zip(paths, map(range, store.starts, store.starts[1:]), strict=True)), store)
 
 

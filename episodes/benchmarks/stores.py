@@ -2,10 +2,8 @@
 
 import os
 import pickle
-from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,10 +65,10 @@ class EditedFiles(Store):
         return map(os.fsdecode, self._paths)
 
 
-class InMemory(Store):
+class OneFile(Store):
     """The images of one file: pixels [N, H, W, 3], or each one's encoded bytes as a flat array."""
 
-    def __init__(self, images: Any, file: Path) -> None:
+    def __init__(self, file: Path, images: Any = None) -> None:
         self._images, self._file = images, file
 
     def image(self, key: int) -> Image.Image:
@@ -86,27 +84,12 @@ class InMemory(Store):
         return [str(self._file)]
 
 
-class Bitmaps(Store):
-    """Files of square grey images [N, side²], which are mapped and never loaded whole."""
-
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self._paths = paths
-        self.starts = [0, *accumulate(len(np.load(path, mmap_mode="r")) for path in paths)]
+class Bitmaps(OneFile):
+    """A file of square grey images [N, side²], which is mapped and never loaded whole."""
 
     def image(self, key: int) -> Image.Image:
-        path, row = self._find(key)
-        values = np.array(_mapped(path)[row])
+        values = np.array(_mapped(self._file)[key])
         return Image.fromarray(values.reshape(round(values.size**0.5), -1)).convert("RGB")
-
-    def locate(self, key: int) -> str:
-        return "{}#{}".format(*self._find(key))
-
-    def files(self) -> Iterable[str]:
-        return map(str, self._paths)
-
-    def _find(self, key: int) -> tuple[Path, int]:
-        number = bisect_right(self.starts, key) - 1
-        return self._paths[number], key - self.starts[number]
 
 
 @lru_cache(64)  # each map holds a file open

@@ -11,7 +11,7 @@ import torch
 from huggingface_hub import constants, file_download
 from safetensors.torch import load_file, save_file
 
-from cnaps.backbones.opening import open_backbone, reference, reopen
+from cnaps import CNAPs
 
 FIRST, SECOND, MIRRORED = "1" * 40, "2" * 40, "3" * 40
 NAME = "lab/net"
@@ -79,6 +79,21 @@ def hub(tmp_path, monkeypatch, family):
     server.server_close()
 
 
+def open_backbone(source):
+    return CNAPs(source, "none", "ridge").backbone
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Saves a model, and gives a function that loads it and returns its backbone's origin."""
+
+    def saved():
+        CNAPs(NAME, "none", "ridge").save(file := tmp_path / "saved.safetensors")
+        return lambda **options: CNAPs.load(file, **options).backbone.origin
+
+    return saved
+
+
 def empty_cache():
     shutil.rmtree(constants.HF_HUB_CACHE)
 
@@ -90,63 +105,62 @@ def commit_other_weights(hub, tmp_path):
     hub.commits[SECOND], hub.main = folder, SECOND
 
 
-def test_a_later_commit_changes_nothing_for_a_saved_file(hub, tmp_path):
-    header, weights = reference(open_backbone(NAME))
-    assert header["revision"] == FIRST and not weights
+def test_a_later_commit_changes_nothing_for_a_saved_file(hub, save, tmp_path):
+    reopen = save()
     commit_other_weights(hub, tmp_path)
     empty_cache()
     assert open_backbone(NAME).origin.revision == SECOND
-    assert reference(reopen(header, {}))[0] == header
+    assert reopen().revision == FIRST
     hub.asked.clear()
-    assert reference(reopen(header, {}))[0] == header and not hub.asked
+    assert reopen().revision == FIRST and not hub.asked
 
 
 @pytest.mark.parametrize("terse", [False, True])
-def test_a_mirror_with_only_the_main_branch(hub, terse):
-    header, _ = reference(open_backbone(NAME))
+def test_a_mirror_with_only_the_main_branch(hub, save, terse):
+    reopen = save()
     empty_cache()
     hub.commits, hub.main, hub.terse, hub.asked = {MIRRORED: hub.commits[FIRST]}, MIRRORED, terse, []
-    assert reference(reopen(header, {}))[0] == header
+    assert reopen().revision == FIRST
     assert hub.asked[0] == ("HEAD", FIRST, "config.json")
     hub.asked.clear()
-    reopen(header, {})
+    reopen()
     assert not hub.asked
 
 
-def test_other_weights_are_refused(hub, tmp_path):
-    header, _ = reference(open_backbone(NAME))
+def test_other_weights_are_refused(hub, save, tmp_path):
+    reopen = save()
     commit_other_weights(hub, tmp_path)
     del hub.commits[FIRST]
     empty_cache()
     with pytest.raises(ValueError, match="weights differ from those of lab/net"):
-        reopen(header, {})
+        reopen()
 
 
 def test_a_file_without_a_revision_looks_past_a_stale_cache(hub, tmp_path):
     open_backbone(NAME)
     commit_other_weights(hub, tmp_path)
-    sha256 = hashlib.sha256((hub.commits[SECOND] / "model.safetensors").read_bytes()).hexdigest()
-    assert reopen({"name": NAME, "sha256": sha256}, {}).origin.revision == SECOND
+    CNAPs(hub.commits[SECOND], "none", "ridge").save(file := tmp_path / "saved.safetensors")
+    assert CNAPs.load(file, backbone=NAME).backbone.origin.revision == SECOND
 
 
-def test_offline(hub, monkeypatch):
-    header, _ = reference(open_backbone(NAME))
+def test_offline(hub, save, monkeypatch):
+    reopen = save()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     hub.asked.clear()
-    assert reopen(header, {}).origin == open_backbone(NAME).origin
+    assert reopen() == open_backbone(NAME).origin
     empty_cache()
     with pytest.raises(OSError, match="not in the cache, and HF_HUB_OFFLINE"):
-        reopen(header, {})
+        reopen()
     assert not hub.asked
 
 
-def test_a_cache_without_the_preprocessing_serves_saved_files_only(hub, tmp_path, monkeypatch):
+def test_a_cache_without_the_preprocessing_serves_saved_files_only(hub, save, tmp_path, monkeypatch):
     hub.commits[FIRST] = shutil.copytree(hub.commits[FIRST], tmp_path / "copy")
     (hub.commits[FIRST] / "preprocessor_config.json").write_text('{"image_mean": 0.25}')
-    header, _ = reference(open_backbone(NAME))
+    reopen = save()
     next(Path(constants.HF_HUB_CACHE).rglob("preprocessor_config.json")).unlink()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert reference(reopen(header, {}))[0] == header
+    assert reopen().revision == FIRST
     with pytest.raises(OSError, match="preprocessor_config.json is not in the cache"):
         open_backbone(NAME)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -184,7 +198,7 @@ def test_an_interrupted_download_leaves_nothing_that_is_used(hub):
 
 
 @pytest.mark.parametrize("form", ["sharded", "pickled"])
-def test_weights_in_other_forms(hub, family, tmp_path, form):
+def test_weights_in_other_forms(hub, save, family, tmp_path, form):
     (whole, net), folder = family("vit"), tmp_path / form
     net.save_pretrained(folder, max_shard_size="20KB")
     shards = sorted(folder.glob("model-*"))
@@ -192,15 +206,15 @@ def test_weights_in_other_forms(hub, family, tmp_path, form):
         (folder / "model.safetensors.index.json").unlink()
         torch.save(load_file(whole / "model.safetensors"), folder / "pytorch_model.bin")
     hub.commits[FIRST], images = folder, torch.ones(1, 3, 32, 32)
-    backbone = open_backbone(NAME)
+    backbone, reopen = open_backbone(NAME), save()
     torch.testing.assert_close(backbone(images), open_backbone(whole)(images))
     hub.asked.clear()
-    assert reopen(*reference(backbone)).origin == backbone.origin and not hub.asked
-    reopen(*reference(backbone), folder)
+    assert reopen() == backbone.origin and not hub.asked
+    reopen(backbone=folder)
     if form == "sharded":
         shards[-1].write_bytes(shards[-1].read_bytes()[:-4] + bytes(4))
         with pytest.raises(ValueError, match="weights differ"):
-            reopen(*reference(backbone), folder)
+            reopen(backbone=folder)
         shards[-1].unlink()
         empty_cache()
         for source in (folder, NAME):
