@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cnaps.adaptation.amounts import small_side
 from cnaps.classifier import Classifier, Embed
-from cnaps.compute.devices import without_autocast
+from cnaps.compute.chunks import without_autocast
 from cnaps.heads.base import HeadLayer
 from cnaps.prediction import Answers
 from cnaps.saving import values_under

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from cnaps.adaptation.support import Groups, Support
 from cnaps.backbones.opening import BackboneSource
-from cnaps.compute.chunks import Chunks
-from cnaps.compute.devices import without_autocast
+from cnaps.compute.chunks import Chunks, without_autocast
 from cnaps.config.limits import check_limits
 from cnaps.embedder import Embedder
 from cnaps.examples import Examples

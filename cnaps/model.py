@@ -15,8 +15,7 @@ from cnaps.adaptation.support import (
     Support,
 )
 from cnaps.cascade import Classifier
-from cnaps.compute.chunks import Chunks
-from cnaps.compute.devices import without_autocast
+from cnaps.compute.chunks import Chunks, without_autocast
 from cnaps.compute.sharing import snapshot_of, view_of
 from cnaps.config.limits import check_limits
 from cnaps.embedder import Embedder

@@ -12,8 +12,7 @@ from cnaps.backbones import opening
 from cnaps.backbones.base import Backbone
 from cnaps.backbones.fast.merging import use_merging
 from cnaps.backbones.fast.speedups import fast_version
-from cnaps.compute.chunks import Chunks
-from cnaps.compute.devices import chunk_size_on
+from cnaps.compute.chunks import Chunks, chunk_size_on
 from cnaps.compute.sharing import snapshot_of
 from cnaps.config.parts import build_part, find_part, part_arguments
 from cnaps.embedder import Embedder, runs_in_half

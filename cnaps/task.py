@@ -12,7 +12,7 @@ from cnaps.adaptation.names import embed_names
 from cnaps.adaptation.steps import tuned
 from cnaps.adaptation.support import Support
 from cnaps.backbones.base import Film
-from cnaps.compute.devices import without_autocast
+from cnaps.compute.chunks import without_autocast
 from cnaps.embedder import Embedder
 from cnaps.examples import Examples
 from cnaps.features.cache import FeatureCache

@@ -17,8 +17,7 @@ from cnaps.backbones.base import Backbone
 from cnaps.backbones.fast.speedups import FastVersions
 from cnaps.backbones.opening import BackboneSource
 from cnaps.backbones.trial import try_out
-from cnaps.compute.chunks import Chunks
-from cnaps.compute.devices import chunk_size_on
+from cnaps.compute.chunks import Chunks, chunk_size_on
 from cnaps.config.limits import check_limits
 from cnaps.config.settings import DEFAULT_BACKBONE, SHIPPED, Architecture, Precision
 from cnaps.embedder import batch_norm_names, runs_in_half

@@ -1,11 +1,13 @@
-"""Images as users give them, turned into batches of resized pixels."""
+"""Images as users give them, decoded in threads into batches of resized pixels."""
 
 import os
 from ast import literal_eval
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
-from typing import IO, Any, NamedTuple
+from functools import cache, partial
+from itertools import chain, pairwise
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +16,6 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader, Dataset
 
-from episodes.ahead import decode_soon
 from episodes.classes import Labels, as_labels, is_ordered
 from episodes.collecting import list_images, read_labelled
 from episodes.errors import log
@@ -192,3 +193,42 @@ def _as_tensor(values: Tensor | np.ndarray) -> Tensor:
     # torch shares an array's memory only if it is writable and runs forwards.
     shareable = values.flags.writeable and all(stride >= 0 for stride in values.strides)
     return torch.from_numpy(values if shareable else values.copy())
+
+
+T = TypeVar("T")
+
+# Each thread may hold a whole photo.
+_MAX_THREADS = 16
+
+
+def decode_soon(decode: Callable[[Any], T], images: Tensor | Sequence[Any]) -> Callable[[], list[T]]:
+    """Start decoding, and return what waits for the results, or raises the first image's error.
+
+    Only files go to the threads. Streams, open images and datasets' own readers aren't safe to share.
+    """
+    threads = _threads(os.getpid(), torch.get_num_threads())
+    futures = {index: threads.submit(decode, image) for index, image in enumerate(images) if _is_file(image)}
+
+    def wait() -> list[T]:
+        try:
+            return [futures[i].result() if i in futures else decode(image) for i, image in enumerate(images)]
+        finally:  # or Python would decode the rest before it exits
+            for future in futures.values():
+                future.cancel()
+
+    return wait
+
+
+def one_ahead(items: Iterable[T]) -> Iterator[T]:
+    """The same items, each handed over only once the next has been made."""
+    return (item for item, _ in pairwise(chain(items, [None])))  # type: ignore[misc]
+
+
+@cache
+def _threads(process: int, count: int) -> ThreadPoolExecutor:
+    """A pool for each process, since a fork leaves the threads behind."""
+    return ThreadPoolExecutor(min(count, _MAX_THREADS), "cnaps-decode")
+
+
+def _is_file(image: Any) -> bool:
+    return isinstance(image, str | os.PathLike) or (isinstance(image, LazyImage) and image.path is not None)

@@ -6,7 +6,7 @@ from PIL import Image
 
 from cnaps import Preprocessing
 from cnaps.features.pixels import Pixels
-from episodes.ahead import decode_soon, one_ahead
+from episodes.batches import decode_soon, one_ahead
 from episodes.errors import DataError
 
 

@@ -18,8 +18,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
 from cnaps.adaptation.look_alikes import find_scenes, thumbnails
-from cnaps.compute.chunks import Chunks
-from cnaps.compute.devices import outside_transforms
+from cnaps.compute.chunks import Chunks, outside_transforms
 from cnaps.features.cache import digest
 from cnaps.features.given import Rows
 from cnaps.features.pixels import Pixels

@@ -26,15 +26,6 @@ from cnaps.storage.container import Header, Tensors
 BackboneSource = str | os.PathLike[str] | Backbone
 
 _ORIGINAL = "original"
-# Files of version 1 name a digest, but no revision.
-_KNOWN_REVISIONS = {
-    "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1": (  # facebook/dinov2-small
-        "ed25f3a31f01632728cabb09d1542f84ab7b0056"
-    ),
-    "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612": (  # timm/resnet18.a1_in1k
-        "491b427b45c94c7fb0e78b5474cc919aff584bbf"
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -98,7 +89,7 @@ def reopen(header: Header, weights: Tensors, source: BackboneSource | None = Non
     if source in (None, name) and sha256 is None:
         backbone = _build(name, header.get("arguments"))
     else:
-        revision = header.get("revision") or _KNOWN_REVISIONS.get(sha256)
+        revision = header.get("revision")
         backbone = _open(
             name if source is None else source, None if weights else sha256, revision, saved=True
         )

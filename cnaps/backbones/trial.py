@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from cnaps.backbones.base import Backbone, Film, norm_names
-from cnaps.compute.devices import check_full_precision, without_autocast
+from cnaps.compute.chunks import check_full_precision, without_autocast
 
 _THROUGH_NET = (
     "Each task adapts a frozen copy of self.net, so run every layer through self.net, and keep no references "

@@ -9,10 +9,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cnaps.compute.chunks import Chunks
-from cnaps.compute.devices import check_full_precision, outside_transforms, sent
-from episodes.ahead import one_ahead
-from episodes.batches import Images, as_batch, resized_image, start_resizing
+from cnaps.compute.chunks import Chunks, check_full_precision, outside_transforms, sent
+from episodes.batches import Images, as_batch, one_ahead, resized_image, start_resizing
 from episodes.hints import Hints
 from episodes.images import read_image
 from episodes.preprocessing import Preprocessing

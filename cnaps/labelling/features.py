@@ -11,8 +11,7 @@ from cnaps.embedder import Embedder
 from cnaps.features.cache import FeatureCache, digest
 from cnaps.features.pixels import Pixels
 from cnaps.labelling.files import content_of
-from episodes.ahead import decode_soon
-from episodes.batches import resized_image
+from episodes.batches import decode_soon, resized_image
 from episodes.errors import DataError
 from episodes.hints import Hints
 from episodes.images import LazyImage

@@ -16,8 +16,7 @@ from cnaps.features.cache import FeatureCache
 from cnaps.labelling.examples import AnyClassifier, LabelledFiles, members
 from cnaps.labelling.features import FeatureReader, Item, Rows
 from cnaps.prediction import Prediction
-from episodes.ahead import one_ahead
-from episodes.batches import UNKNOWN
+from episodes.batches import UNKNOWN, one_ahead
 from episodes.classes import Label
 from episodes.images import LazyImage
 

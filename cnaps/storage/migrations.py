@@ -5,6 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_KNOWN_REVISIONS = {
+    "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1": (  # facebook/dinov2-small
+        "ed25f3a31f01632728cabb09d1542f84ab7b0056"
+    ),
+    "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612": (  # timm/resnet18.a1_in1k
+        "491b427b45c94c7fb0e78b5474cc919aff584bbf"
+    ),
+}
+
 
 def upgrade(kind: str, header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """In place. A file of the present version stays as it is."""
@@ -18,6 +27,12 @@ def drop_fallback_weights(settings: dict[str, Any], tensors: dict[str, Tensor], 
     for name in [name for name in tensors if name.startswith((f"{prefix}fallback.", "derived.fallback."))]:
         del tensors[name]
         settings["fallback"] = True
+
+
+def _revision(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Version 1 names its backbone's digest, but no revision on the hub."""
+    if revision := _KNOWN_REVISIONS.get(header["backbone"]["sha256"]):
+        header["backbone"].setdefault("revision", revision)
 
 
 def _model(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -86,6 +101,8 @@ def _classifier(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
 
 # By the kind of file and the version that a step leads to, oldest first.
 _STEPS = {
+    ("model", 2): _revision,
+    ("classifier", 2): _revision,
     ("model", 3): _model,
     ("model", 4): _model_amounts,
     ("classifier", 3): _classifier,
