@@ -55,7 +55,7 @@ _PERCENT = (0, 25, 50, 75, 100)
 
 
 def colours(models: int) -> list[str]:
-    """A colour for each model. A lone model is nobody's baseline, so it isn't grey."""
+    """A colour for each model. The first is grey only if others are compared with it."""
     return [_COLOURS[1]] if models == 1 else [_COLOURS[i % len(_COLOURS)] for i in range(models)]
 
 

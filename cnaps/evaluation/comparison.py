@@ -91,7 +91,8 @@ def evaluate(
     Raises:
         ValueError: If a method can't be called or gives no probabilities, a model has seen the tested classes
             or is unfinished, or something that decides the answers has changed before a resume.
-        FileExistsError: If `out` holds a file of one of these names that no evaluation wrote.
+        FileExistsError: If `out` holds a file of one of these names that no evaluation wrote, or an
+            evaluation that may not be replaced.
 
     Examples:
         >>> from cnaps import CNAPs

@@ -53,15 +53,15 @@ class ReportFolder:
     def __exit__(self, *_: object) -> None:
         self._lock.close()
 
-    def start(self, identity: dict[str, Any], unstable: Iterable[str]) -> None:
-        """Open the journal. `identity` is all that decides them, apart from the tasks.
+    def start(self, identity: dict[str, Any], built_in: Iterable[str]) -> None:
+        """Open the journal. `identity` is all that decides the answers, apart from the tasks.
 
-        Its `unstable` entries change with the release of cnaps, so an old journal's aren't compared.
+        The `built_in` methods' digests change with the release, so an old journal's aren't compared.
         """
         header = ranks.from_first(lambda: journal_header(self.out / JOURNAL_FILE) if self._resume else {})
         before = header.get("identity", identity)
         self._is_old, self._titles = "datasets" not in before, identity["the list of methods"]
-        ignored = {*unstable, "datasets"} if self._is_old else set()
+        ignored = {*built_in, "datasets"} if self._is_old else set()
         now = {name: value for name, value in json.loads(json.dumps(identity)).items() if name not in ignored}
         if header and (changes := differences({"steps": 0, "pile": False} | before, now)):
             raise ValueError(

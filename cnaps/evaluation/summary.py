@@ -115,7 +115,8 @@ class _Scores:
 
     @np.errstate(invalid="ignore")  # both may have an infinite NLL
     def minus(self, other: "_Scores") -> dict[str, float]:
-        row, count = {}, len(self._queries)
+        row: dict[str, Any] = {}
+        count = len(self._queries)
         for key in ("accuracy", "nll", "brier"):
             gaps = self[key].mean(axis=0) - other[key].mean(axis=0)
             row |= {key: gaps.mean(), f"{key}_interval": metrics.interval(gaps)}

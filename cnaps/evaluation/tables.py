@@ -48,8 +48,9 @@ class Column(NamedTuple):
         return f"{self.value(row, signed)} {self.interval(row)}".rstrip()
 
 
+_ACCURACY = Column("accuracy", "Accuracy %", 100, 1)
 COLUMNS = (
-    _ACCURACY := Column("accuracy", "Accuracy %", 100, 1),
+    _ACCURACY,
     Column("ece", "ECE %", 100, 1),
     Column("nll", "NLL", 1, 3),
     Column("brier", "Brier", 1, 3),

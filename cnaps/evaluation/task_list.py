@@ -163,14 +163,14 @@ class _Finder:
         class_ids, every = [self._class_ids[name] for name in classes], set(range(len(classes)))
         if len(set(classes)) < max(len(classes), 2) or set(task["support_labels"]) != every:
             raise ValueError(f"task {index} needs two or more different classes, each with a support image")
-        arrays = []
+        arrays: Any = []
         for side in ("support", "query"):
             names, labels = task[side], task[f"{side}_labels"]
             if not names or len(names) != len(labels) or not set(labels) <= every:
                 raise ValueError(f"task {index} needs {side} images, each with a label below {len(classes)}")
             ids = [self._image(class_ids[label], name) for name, label in zip(names, labels, strict=True)]
             arrays += [np.array(ids, np.int64), np.array(labels, np.int64)]
-        plan = Plan(dataset, np.array(class_ids, np.int64), *arrays, index=index)  # type: ignore[misc]
+        plan = Plan(dataset, np.array(class_ids, np.int64), *arrays, index=index)
         self._check_apart(index, plan.support_ids, plan.query_ids)
         return plan
 

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -37,7 +38,8 @@ class Inputs(NamedTuple):
     seconds: float = 0.0
 
 
-class LazyTask(NamedTuple):
+@dataclass(frozen=True)
+class LazyTask:
     """A task whose images are read only when a method is run on it.
 
     Attributes:
@@ -79,8 +81,8 @@ class Tasks:
         check: Callable[[Episode], object] = bool,
     ) -> None:
         self._given, self.methods, self.conditions, self._check = given, methods, conditions, check
-        listed = given if isinstance(given, Sequence) else [given]
-        self.episodes: Sequence[Episodes] = listed if all(isinstance(e, Episodes) for e in listed) else []  # type: ignore[assignment]
+        listed: Any = given if isinstance(given, Sequence) else [given]
+        self.episodes: Sequence[Episodes] = listed if all(isinstance(e, Episodes) for e in listed) else []
         for each in self.episodes or [given]:
             check_finite(each, "evaluation")
         check_limits({"tasks": list(map(len, self.episodes))})
@@ -219,7 +221,7 @@ class _Reader:
                     yield Inputs(augmented().support, augmented().query, outsiders)
                 elif method.is_function and method.is_frozen:
                     rows, own_seconds = features(method.model)
-                    yield Inputs(*rows[: sum(sizes)].split(sizes), (), seconds + own_seconds)
+                    yield Inputs(rows[: sizes[0]], rows[sizes[0] : sum(sizes)], (), seconds + own_seconds)
                 else:
                     size = self._image_size if method.is_function else None
                     wanted = (each for each in sides[: 2 if method.is_function else 3] if len(each))

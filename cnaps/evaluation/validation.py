@@ -136,9 +136,9 @@ def _shaped_like(plans: list[Plan], dataset: Dataset, episodes: Episodes) -> Epi
         query = max(1, min(int(np.bincount(plans[0].query_labels).max()), smallest - shot[1]))
     elif 5 <= min(ways) < max(ways):  # Meta-Dataset's protocol, hierarchies included
         way = None
-    pixels: dict[str, Any] = {"image_size": episodes.image_size, "resize": episodes.resize}
-    limits = {"max_way": max(ways), "max_support": max(len(plan.support_ids) for plan in plans)}
-    return Episodes(dataset, way, shot, query, length=len(plans), **pixels, **limits)
+    options: dict[str, Any] = {"image_size": episodes.image_size, "resize": episodes.resize}
+    options |= {"max_way": max(ways), "max_support": max(len(plan.support_ids) for plan in plans)}
+    return Episodes(dataset, way, shot, query, length=len(plans), **options)
 
 
 def _scaled(tasks: list[TaskResult], temperature: float | None) -> tuple[list[TaskResult], float]:

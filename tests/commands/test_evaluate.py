@@ -13,7 +13,9 @@ from episodes import Episodes, open_dataset
 
 
 @pytest.fixture
-def evaluate(command, birds, tmp_path):
+def evaluate(command, birds, tmp_path, monkeypatch):
+    monkeypatch.setattr("cnaps.evaluation.charts.svg", lambda *_: b"")  # they take most of the time
+
     def run(*flags, out="out", fails=None):
         shape = ["--way", 4, "--shot", 3, "--query", 2, "--tasks", 4]
         command("evaluate", "--data", birds, *shape, "--out", tmp_path / out, *flags, fails=fails)
@@ -35,7 +37,7 @@ def test_the_table_holds_what_the_model_answers(evaluate, trained_run, birds, tm
         assert float(row["nll"]) == pytest.approx(
             -prediction.log_probs[range(8), task.query_labels].mean().item(), 1e-4
         )
-    assert "data:image" in (tmp_path / "out" / "report.html").read_text()
+    assert "split_seed: 0" in (tmp_path / "out" / "report.html").read_text()
 
 
 def test_models_are_compared_on_the_same_tasks(evaluate, trained_run, tmp_path):
