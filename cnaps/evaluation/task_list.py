@@ -170,7 +170,7 @@ class _Finder:
                 raise ValueError(f"task {index} needs {side} images, each with a label below {len(classes)}")
             ids = [self._image(class_ids[label], name) for name, label in zip(names, labels, strict=True)]
             arrays += [np.array(ids, np.int64), np.array(labels, np.int64)]
-        plan = Plan(dataset, np.array(class_ids, np.int64), *arrays, index=index)
+        plan = Plan(dataset, np.array(class_ids, np.int64), *arrays, index=index)  # type: ignore[misc]
         self._check_apart(index, plan.support_ids, plan.query_ids)
         return plan
 
