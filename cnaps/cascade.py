@@ -146,7 +146,7 @@ class Cascade(Classifier):
         answers, stops = early.answers(embed(early.task.embedder, torch.arange(count)))
         if stops.all():
             return answers
-        full = self.answers(embed(self.task.embedder, (~stops).nonzero()[:, 0].cpu()))
+        full = self.task.answers(self.directions, embed(self.task.embedder, (~stops).nonzero()[:, 0].cpu()))
         return Answers(*(each.index_put((~stops,), own) for each, own in zip(answers, full, strict=True)))
 
     def _with(self, task: Task) -> Self:

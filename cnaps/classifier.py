@@ -1,7 +1,7 @@
 """A classifier: a task that answers with probabilities, sets and novelty."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,27 +14,22 @@ from cnaps.backbones.opening import BackboneSource
 from cnaps.compute.chunks import Chunks, without_autocast
 from cnaps.config.limits import check_limits
 from cnaps.embedder import Embedder
-from cnaps.examples import Examples
-from cnaps.features.given import ROWS_AT_ONCE, NoBackbone, Rows, column_names
+from cnaps.feature_tasks import feature_task
 from cnaps.features.pixels import Pixels
-from cnaps.fitted import Fitted
-from cnaps.heads.given_features import FeatureHead, on_sphere
 from cnaps.heads.novelty import class_directions
 from cnaps.heat_maps import heat_maps
 from cnaps.interop.display import SHOWN, classifier_html
 from cnaps.interop.hub import HubMixin
-from cnaps.likelihoods import Categorical
 from cnaps.prediction import Answers, Prediction
-from cnaps.sampling import readapted, sampled
+from cnaps.sampling import sampled_answers
 from cnaps.saving import stored_task, task_state
 from cnaps.storage import container
 from cnaps.storage.container import Header, Tensors, under, with_prefix
+from cnaps.suggestions import suggested
 from cnaps.task import Task
-from cnaps.uncertainty import Dropout, Noise
-from cnaps.uncertainty.feature_calibration import FeatureCalibration
+from cnaps.uncertainty import Noise
 from cnaps.uncertainty.held_out import HeldOut
-from cnaps.uncertainty.methods import Readapting
-from cnaps.uncertainty.selection import check_count, doubt_of, is_embedded, next_picks
+from cnaps.uncertainty.selection import is_embedded
 from episodes.batches import Images, labelled_batch
 from episodes.classes import Label, Labels, as_labels
 
@@ -118,17 +113,7 @@ class Classifier(HubMixin):
             (['a', 'b'], [False, True])
         """
         check_limits({"seed": seed})
-        rows, labels = Rows(features), as_labels(labels)
-        support, likelihood = Support.of(rows, labels, groups), Categorical.of(labels, FeatureCalibration())
-        examples = Examples(rows[:], likelihood.targets(labels, rows[:]), support.find_groups)
-        backbone = NoBackbone(rows[:].shape[1], column_names(features))
-        task = Task.of(
-            Embedder(backbone, rows.preprocessing, Chunks(ROWS_AT_ONCE)),
-            Fitted(FeatureHead(backbone.width), examples),
-            likelihood,
-            Dropout(placement="last", exempt_input=False),
-            support=support,
-        )
+        task = feature_task(features, labels, groups)
         return cls(task if pile is None else task.with_pile(pile, seed))
 
     def __repr__(self) -> str:
@@ -223,9 +208,15 @@ class Classifier(HubMixin):
             features = self.embed(pixels)
             prediction = self.with_pile(features).predict_features(features)
         elif samples == 1:
-            prediction = self._prediction(_joined(map(self._answer_images, self._chunks(pixels))))
+            prediction = self._prediction(
+                Answers.joined(map(self._answer_images, self.task.embedder.in_chunks(pixels)))
+            )
         else:
-            prediction = self._sampled(pixels, samples, seed, noise or self.noise, readapt)
+            prediction = self._prediction(
+                *sampled_answers(
+                    self.task, self.directions, pixels, samples, seed, noise or self.noise, readapt
+                )
+            )
         prediction.shown = pixels.select(torch.arange(min(len(pixels), SHOWN)))
         return prediction
 
@@ -239,7 +230,9 @@ class Classifier(HubMixin):
             raise ValueError(
                 "predict_features takes a float matrix [Q, d] from embed: give images to predict"
             )
-        return self._prediction(self.answers(torch.as_tensor(features).to(self.directions)))
+        return self._prediction(
+            self.task.answers(self.directions, torch.as_tensor(features).to(self.directions))
+        )
 
     @torch.no_grad()
     @without_autocast()
@@ -247,15 +240,13 @@ class Classifier(HubMixin):
         """`predict` for so many queries, whose features come from `embed`, as from a cache of files."""
         return self._prediction(self._answer(embed, count))
 
-    def answers(self, features: Tensor, task: Task | None = None) -> Answers:
-        """For features [Q, d] on its device, from its own task or from a noisy one."""
-        task = task or self.task
-        return Answers.of(task.score(features), task.layer.novelty_beside(self.directions, features))
-
     @torch.no_grad()
     def embed(self, images: Images | Pixels) -> Tensor:
         """Features [Q, d] of Q images from the adapted backbone, on the CPU. `suggest` takes them too."""
-        each = [self.task.embed(chunk).cpu() for chunk in self._chunks(self.task.embedder.pixels(images))]
+        each = [
+            self.task.embed(chunk).cpu()
+            for chunk in self.task.embedder.in_chunks(self.task.embedder.pixels(images))
+        ]
         return torch.cat(each) if each else self.directions[:0].cpu()
 
     @without_autocast()
@@ -349,28 +340,7 @@ class Classifier(HubMixin):
         Raises:
             ValueError: If `count` is more than the pile has, or the features have another width.
         """
-        if not self.task.reads_features and is_embedded(pile, self.directions.shape[1]):
-            features = torch.as_tensor(pile)
-            parts: Iterable[Tensor] = (part.to(self.directions) for part in features.split(1024))
-            check_count(count, len(features))
-        else:
-            pixels = self.task.embedder.pixels(pile)
-            parts = map(self.task.embed, self._chunks(pixels))
-            check_count(count, len(pixels))
-        if not count:
-            return []
-        each = [(self._placed(part), doubt_of(self.predict_features(part).probs)) for part in parts]
-        places, doubt = map(torch.cat, zip(*each, strict=True))
-        # Without its examples, such a classifier knows their means, of which `directions` lost the length.
-        has_means = self.task.reads_features and self.task.fitted is None
-        examples = on_sphere(self.task.layer.values) if has_means else self._placed(self.example_features)
-        return next_picks(places, count, examples, doubt)
-
-    def _placed(self, features: Tensor) -> Tensor:
-        """What `suggest` compares by the cosine. All the views of a large pile wouldn't fit in memory."""
-        if self.task.reads_features:
-            return on_sphere(self.task.layer.values, features)
-        return features[:, : self.task.embedder.frozen.width].cpu().clone()
+        return suggested(self.task, self.example_features, pile, count)
 
     def save(self, path: str | os.PathLike[str], *, examples: bool = True) -> None:
         """Write the task's values and a reference to the backbone as one safetensors file, which is replaced.
@@ -447,40 +417,11 @@ class Classifier(HubMixin):
             measured = f"{accuracy:.1%} of {count:,} examples, each answered by a head that never saw it"
         return {"Task": self.task.summary, "Classes": self.classes, "Held-out accuracy": measured}
 
-    def _sampled(self, pixels: Pixels, samples: int, seed: int, noise: Noise, readapt: bool) -> Prediction:
-        task, makes_tasks = self.task, isinstance(noise, Readapting)
-
-        def under_noise(sample: int) -> Answers:
-            with readapted(task, pixels.raw(slice(1)), seed, sample, noise) as noisy:
-                return _joined(self.answers(noisy.embed(chunk), noisy) for chunk in self._chunks(pixels))
-
-        def mixture(chunk: Tensor) -> Answers:
-            each = sampled(task, chunk, samples, seed, noise)
-            return Answers.mean(Answers.of(z, task.layer.novelty_beside(self.directions, x)) for z, x in each)
-
-        if readapt and not makes_tasks:
-            answers = Answers.mean(map(under_noise, range(samples)))
-        else:
-            answers = _joined(map(mixture, self._chunks(pixels)))
-        if not makes_tasks and noise.placement == "last":
-            return self._prediction(answers)
-        # Noise in the backbone makes every image look novel, so the threshold needs a pass without it.
-        plain = torch.cat([self.answers(task.embed(chunk)).novelty for chunk in self._chunks(pixels)])
-        # Another task's features can't be compared with this one's classes.
-        return self._prediction(answers._replace(novelty=plain) if makes_tasks else answers, plain)
-
     def _answer_images(self, images: Tensor) -> Answers:
         return self._answer(lambda embedder, rows: embedder.embed(images[rows]), len(images))
 
     def _answer(self, embed: Embed, count: int) -> Answers:
-        return self.answers(embed(self.task.embedder, torch.arange(count)))
-
-    def _chunks(self, pixels: Pixels) -> Iterator[Tensor]:
-        return pixels.raw_parts(self.task.embedder.chunks.slices(len(pixels)))
+        return self.task.answers(self.directions, embed(self.task.embedder, torch.arange(count)))
 
     def _prediction(self, answers: Answers, plain_novelty: Tensor | None = None) -> Prediction:
         return self.task.likelihood.prediction(answers, self.held_out, plain_novelty)
-
-
-def _joined(parts: Iterable[Answers]) -> Answers:
-    return Answers(*map(torch.cat, zip(*parts, strict=True)))

@@ -1,6 +1,6 @@
 """One task's feature extractor: the backbone with its FiLM and norm moments, and its taps or views."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -84,6 +84,10 @@ class Embedder(nn.Module):
         if isinstance(frozen := self.frozen, NoBackbone):
             return Rows(images, frozen.width, frozen.columns)
         return Pixels(images, self.preprocessing, next(frozen.parameters()), reused)
+
+    def in_chunks(self, pixels: Pixels) -> Iterator[Tensor]:
+        """The resized images, a chunk at a time. The next is decoded while the caller works on this one."""
+        return pixels.raw_parts(self.chunks.slices(len(pixels)))
 
     @property
     def frozen(self) -> Backbone:

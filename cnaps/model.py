@@ -101,21 +101,19 @@ class CNAPs(Weights):
                 raise ValueError(f"{name} must be a whole number, not {value!r}")
         check_limits({"steps": steps, "seed": seed})
         images, labels, own_groups = labelled_batch(support, labels)
-        pile = None if pile is None else as_batch(pile)
+        groups, pile = own_groups if groups is None else groups, None if pile is None else as_batch(pile)
         # Tensors from inference mode can't take part in gradient steps.
         inference, gradients = torch.is_inference_mode_enabled() and not steps, torch.is_grad_enabled()
         with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
             encoder, generator, head = self._parts()
             frozen = self.frozen_embedder(Chunks(self.chunk_size, recompute, lite), value_range_of(images))
-            examples = Support.of(
-                frozen.pixels(images, reused=True), labels, own_groups if groups is None else groups, images
-            )
-            examples = examples.distinct() if head.merges_copies else examples
+            given = Support.of(frozen.pixels(images, reused=True), labels, groups, images)
+            given = given.distinct() if head.merges_copies else given
             likelihood = Categorical.of(labels, self.calibration)
             options, texts = self._class_texts(likelihood, names)
 
             # 1. The set encoder summarises the support set as z_G.
-            seen = _support_set(frozen, examples, likelihood)
+            seen = _support_set(frozen, given, likelihood)
             z = None if encoder is None else encoder.summarise(seen).flatten()
             # 2. The generator turns z_G into FiLM, under which the backbone embeds the support set.
             adaptation = Adaptation(frozen, seen, z, texts, generator, self.taps, self.blend_weights, head)
@@ -126,7 +124,7 @@ class CNAPs(Weights):
                 adapted.fitted,
                 likelihood if adapted.is_trained else Categorical.of(labels),
                 self.noise,
-                support=examples,
+                support=given,
                 model=snapshot_of(self) if not gradients or has_posterior(self) else None,
                 options=options,
                 most_film=most_film,

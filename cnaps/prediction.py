@@ -26,6 +26,10 @@ class Answers(NamedTuple):
         return cls(log_probs, _entropy(log_probs), novelty)
 
     @classmethod
+    def joined(cls, chunks: Iterable["Answers"]) -> "Answers":
+        return cls(*map(torch.cat, zip(*chunks, strict=True)))
+
+    @classmethod
     def mean(cls, samples: Iterable["Answers"]) -> "Answers":
         """The mixture of the samples, which are read one at a time."""
         rest = iter(samples)

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from cnaps.compute.chunks import Chunks
 from cnaps.compute.sharing import view_of
 from cnaps.features.cache import FeatureCache
+from cnaps.features.pixels import Pixels
+from cnaps.prediction import Answers
 from cnaps.task import Task
 from cnaps.uncertainty import Exits, Noise, Posterior
 from cnaps.uncertainty.methods import Readapting
@@ -48,16 +50,46 @@ def sampled_logits(task: Task, images: Images, samples: int, seed: int | None = 
     chosen = int(torch.randint(2**62, ())) if seed is None else seed
 
     def logits(part: Images) -> Tensor:
-        return torch.stack([logits for logits, _ in sampled(task, part, samples, chosen, task.noise)], 1)
+        return torch.stack([logits for logits, _ in _sampled(task, part, samples, chosen, task.noise)], 1)
 
     if isinstance(task.noise, Readapting):
         return logits(pixels.images).transpose(0, 1)
     _sampler(task, task.noise, pixels.images)  # the trace must not happen inside a chunk that is recomputed
-    parts = pixels.raw_parts(chunks.slices(len(pixels)))
-    return torch.cat([chunks.call(logits, part) for part in parts]).transpose(0, 1)
+    return torch.cat([chunks.call(logits, part) for part in task.embedder.in_chunks(pixels)]).transpose(0, 1)
 
 
-def sampled(
+def sampled_answers(
+    task: Task, directions: Tensor, pixels: Pixels, samples: int, seed: int, noise: Noise, readapt: bool
+) -> tuple[Answers, Tensor | None]:
+    """The mixture of the samples' answers, and the novelty [Q] without noise if that is another."""
+    makes_tasks, in_chunks = isinstance(noise, Readapting), task.embedder.in_chunks
+
+    def whole(task: Task) -> Answers:
+        return Answers.joined(task.answers(directions, task.embed(chunk)) for chunk in in_chunks(pixels))
+
+    def readapted(sample: int) -> Answers:
+        with _readapted(task, pixels.raw(slice(1)), seed, sample, noise) as noisy:
+            return whole(noisy)
+
+    def mixture(chunk: Tensor) -> Answers:
+        each = _sampled(task, chunk, samples, seed, noise)
+        return Answers.mean(
+            Answers.of(logits, task.layer.novelty_beside(directions, x)) for logits, x in each
+        )
+
+    if readapt and not makes_tasks:
+        answers = Answers.mean(map(readapted, range(samples)))
+    else:
+        answers = Answers.joined(map(mixture, in_chunks(pixels)))
+    if not makes_tasks and noise.placement == "last":
+        return answers, None
+    # Noise in the backbone makes every image look novel, so the threshold needs a pass without it.
+    plain = whole(task).novelty
+    # Another task's features can't be compared with this one's classes.
+    return answers._replace(novelty=plain) if makes_tasks else answers, plain
+
+
+def _sampled(
     task: Task, images: Images, samples: int, seed: int, noise: Noise
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Calibrated logits [Q, way] and features [Q, d] of each sample in turn, for one chunk of images."""
@@ -80,7 +112,7 @@ def sampled(
 
 
 @contextmanager
-def readapted(task: Task, example: Images, seed: int, sample: int, noise: Noise) -> Iterator[Task]:
+def _readapted(task: Task, example: Images, seed: int, sample: int, noise: Noise) -> Iterator[Task]:
     """The task as one noisy network, whose head is fitted to the support set under that noise."""
     pixels = task.support_pixels("re-adapting")
     network: Any

@@ -17,6 +17,7 @@ from cnaps.compute.sharing import snapshot_of
 from cnaps.config.parts import build_part, find_part, part_arguments
 from cnaps.embedder import Embedder, runs_in_half
 from cnaps.examples import Examples
+from cnaps.feature_tasks import FeatureCalibration
 from cnaps.features.given import ROWS_AT_ONCE, NoBackbone, Rows
 from cnaps.fitted import Fitted
 from cnaps.heads.base import Head, HeadLayer
@@ -25,7 +26,6 @@ from cnaps.likelihoods import Categorical
 from cnaps.storage.container import Header, Tensors, under, with_prefix
 from cnaps.task import Task
 from cnaps.uncertainty.calibration import Calibration
-from cnaps.uncertainty.feature_calibration import FeatureCalibration
 from cnaps.uncertainty.noise import Noise
 from episodes.classes import Classes
 from episodes.preprocessing import Preprocessing

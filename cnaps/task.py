@@ -23,6 +23,7 @@ from cnaps.heads.base import HeadLayer
 from cnaps.heads.groups import content_order
 from cnaps.heads.pile import sample_size
 from cnaps.likelihoods import Categorical
+from cnaps.prediction import Answers
 from cnaps.uncertainty.noise import Noise
 from cnaps.uncertainty.selection import is_embedded
 from episodes.batches import Images, is_features
@@ -119,6 +120,10 @@ class Task:
     def logits(self, images: Images | Pixels) -> Tensor:
         """Calibrated logits [Q, way] of Q images. Raises `ValueError` if there are none."""
         return self.score(self.embed(images))
+
+    def answers(self, directions: Tensor, features: Tensor) -> Answers:
+        """Probabilities and novelty of features [Q, d], beside the classes' directions [way, d]."""
+        return Answers.of(self.score(features), self.layer.novelty_beside(directions, features))
 
     def refit(self, examples: Examples, **changes: Any) -> Self:
         """The same model's head, fitted to other examples. `changes` replace further fields."""
