@@ -51,7 +51,8 @@ def count_tasks(tasks: Any) -> int | None:
         return sum(len(_unbatched(batch)) for batch in tasks)
     with suppress(TypeError):
         if isinstance(tasks, Episodes) or not is_endless(tasks):
-            return len(tasks.sampler if isinstance(tasks, DataLoader) and tasks.batch_size else tasks)
+            sized: Any = tasks.sampler if isinstance(tasks, DataLoader) and tasks.batch_size else tasks
+            return len(sized)
     return None
 
 

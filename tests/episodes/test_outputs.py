@@ -167,3 +167,12 @@ def test_the_target_changes_only_on_success(tmp_path):
         raise KeyboardInterrupt
     assert target.read_text() == "first"
     assert list(target.parent.iterdir()) == [target]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+def test_suggestions_become_the_users_own_once_a_label_is_filled_in(end):
+    Path("ask.csv").write_bytes(f"path,label{end}a.png,{end}b.png,{end}".encode("utf-8-sig"))
+    Outputs(["ask.csv"], True, inputs=["."], kind="labels")
+    Path("ask.csv").write_bytes(f"path,label{end}a.png,{end}b.png,cat{end}".encode())
+    with pytest.raises(ValueError, match="also an input"):
+        Outputs(["ask.csv"], True, inputs=["."], kind="labels")
