@@ -55,11 +55,6 @@ def labelled_batch(images: Any, labels: Labels | None = None) -> LabelledBatch:
     )
 
 
-def labelled(images: Any, labels: Labels | None = None) -> tuple[Tensor | list[Any], Any]:
-    """`labelled_batch` without the groups."""
-    return labelled_batch(images, labels)[:2]
-
-
 def as_batch(images: Images, count: int | None = None) -> Tensor | list[Any]:
     """A tensor [N, 3, H, W], or a list of single images. `count` is N, if labels tell it."""
     if isinstance(images, DataLoader):

@@ -38,11 +38,8 @@ class Journal:
         self._header = {"format": kind, "format_version": FORMAT_VERSION, "identity": identity}
         self._length, self._is_replaying, self._synced = 0, False, time.monotonic()
 
-    def resume(self, defaults: dict[str, Any] | None = None) -> None:
-        """Make an earlier run's entries available to `replay`, or raise ValueError if its identity differs.
-
-        `defaults` are the values of the identity's names that older journals lack.
-        """
+    def resume(self) -> None:
+        """Let `replay` give an earlier run's entries, or raise ValueError if its identity differs."""
         with closing(_read(self.path)) as lines:
             header, length = next(lines, (None, 0))
             if header and header["format_version"] > FORMAT_VERSION:
@@ -51,8 +48,7 @@ class Journal:
                 return
         self.is_verified = "identity" in header
         if self.is_verified:
-            before = (defaults or {}) | header["identity"]
-            now = json.loads(json.dumps(self._header["identity"]))
+            before, now = header["identity"], json.loads(json.dumps(self._header["identity"]))
             if changed := [name for name in now | before if now.get(name) != before.get(name)]:
                 raise ValueError(
                     f"can't resume the {self._header['format']}, since this has changed: "
