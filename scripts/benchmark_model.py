@@ -35,7 +35,8 @@ from cnaps.backbones.fast.merging import use_merging
 from cnaps.backbones.resnet import original_resnet
 from cnaps.config.settings import SHIPPED
 from cnaps.training import Recipe
-from cnaps.training.loss import task_loss
+from cnaps.training.episodic_step import task_loss
+from cnaps.training.loss import CrossEntropy
 from cnaps.uncertainty import Dropout
 from episodes import Episode
 
@@ -121,7 +122,7 @@ def original_trains(model: Any, task: Episode) -> None:
 
 
 def we_train(model: CNAPs, task: Episode, memory: Any = "auto") -> None:
-    task_loss(model, task, 0, Recipe(memory=memory, resplits=0))[0].backward()
+    task_loss(model, task, 0, Recipe(memory=memory, resplits=0), CrossEntropy())[0].backward()
 
 
 def against_original(options: argparse.Namespace) -> None:

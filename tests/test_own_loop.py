@@ -1,6 +1,7 @@
 """The model in a training loop, ours or the user's: LITE, given noise, and torch.func."""
 
 import json
+from itertools import groupby
 
 import pytest
 import torch
@@ -38,7 +39,7 @@ def test_lite_keeps_the_logits_and_reaches_few_support_images():
             model(*TASK, lite=wrong)
 
 
-def test_lite_training_reaches_overrides_that_take_it_and_spares_the_others(tmp_path):
+def test_an_override_gets_only_the_options_that_training_needs(tmp_path):
     seen = []
 
     class Passing(CNAPs):
@@ -46,13 +47,9 @@ def test_lite_training_reaches_overrides_that_take_it_and_spares_the_others(tmp_
             seen.append(options)
             return super().condition(support, labels, **options)
 
-    class Plain(CNAPs):
-        def condition(self, support, labels):
-            return super().condition(support, labels)
-
-    recipe = {"memory": "lite", "lite_images": 2, "resplits": 0}
-    passing, plain = (losses(small(kind), tmp_path / kind.__name__, **recipe) for kind in (Passing, Plain))
-    assert seen[0] == {"lite": 2} and len(plain) == 2 and plain[0] == pytest.approx(passing[0], abs=1e-3)
+    for memory in ("auto", "lite", "recompute"):
+        losses(small(Passing), tmp_path / memory, memory=memory, lite_images=2, resplits=0)
+    assert [each for each, _ in groupby(seen)] == [{}, {"lite": 2}, {}, {"recompute": True}, {}]
 
 
 def test_given_noise_follows_the_mode_and_is_saved():

@@ -1,5 +1,7 @@
 """The task object, and parts that replace the built-in ones."""
 
+import json
+
 import pytest
 import torch
 from torch import nn
@@ -9,8 +11,6 @@ from cnaps import CNAPs, Encoder, FeatureCache, FilmGenerator, Task
 from cnaps.evaluation import evaluate
 from cnaps.networks import BackboneSetEncoder
 from cnaps.training import Recipe, train
-from cnaps.training.loss import task_loss
-from cnaps.training.validation import validate
 from episodes import Episode, Episodes, open_dataset
 from tests.networks.helpers import LABELS, SIDE, backbone, build, close, differ, images, shaken
 
@@ -23,11 +23,6 @@ class Reversing(CNAPs):
 
     def condition(self, support, labels=None, **options):
         return super().condition(support, [2 - int(label) for label in labels], **options)
-
-
-class Doubling(CNAPs):
-    def forward(self, *arguments, **options):
-        return 2 * super().forward(*arguments, **options)
 
 
 class Negated(BackboneSetEncoder):
@@ -72,24 +67,18 @@ def test_a_task_shows_its_values_and_passes_gradients(tiny_resnet):
         assert gradient[0].any()
 
 
-def test_overriding_condition_changes_every_use(tiny_resnet):
+def test_overriding_condition_changes_every_use(tiny_resnet, tmp_path):
     plain, model = build(tiny_resnet), shaken(Reversing(backbone(tiny_resnet), image_size=SIDE).double())
     logits = plain(SUPPORT, LABELS, QUERY)[0].flip(1).detach()
     nll = F.cross_entropy(logits, EPISODE.query_labels)
     close(model(SUPPORT, LABELS, QUERY)[0], logits)
     close(model.adapt(SUPPORT, LABELS).predict(QUERY).log_probs, logits.log_softmax(1))
-    close(task_loss(model, EPISODE, 0, Recipe(resplits=0))[0], nll)
-    assert validate(model, [EPISODE])[1] == pytest.approx(float(nll))
     assert evaluate(model, [EPISODE])["models"]["model"]["mean"]["nll"] == pytest.approx(float(nll))
     with pytest.raises(AttributeError):
         model.condition(SUPPORT, LABELS).logits = None
-
-
-def test_training_and_validation_both_use_an_overridden_forward(tiny_resnet):
-    model = shaken(Doubling(backbone(tiny_resnet), image_size=SIDE).double())
-    nll = F.cross_entropy(2 * build(tiny_resnet)(SUPPORT, LABELS, QUERY)[0], EPISODE.query_labels).detach()
-    close(task_loss(model, EPISODE, 0, Recipe())[0], nll)
-    assert validate(model, [EPISODE])[1] == pytest.approx(float(nll))
+    train(model, [EPISODE], tmp_path, Recipe(steps=1, resplits=0, calibration="none"), valid=[EPISODE])
+    validation, step = map(json.loads, (tmp_path / "log.jsonl").read_text().splitlines()[:2])
+    assert [validation["valid_nll"], step["loss"]] == pytest.approx([float(nll)] * 2)
 
 
 def test_parts_get_the_labels_and_are_saved_with_their_arguments(tiny_resnet, tmp_path):

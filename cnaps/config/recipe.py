@@ -133,7 +133,7 @@ def transfer_settings(given: Mapping[str, Any]) -> dict[str, Any]:
         "clip": 1.0,
         "new_domains": 0.4,
         "resplits": 4,
-        "fallback": False,  # its amount 0 is trained, and the learned merits decide
+        "fallback": False,  # its amount 0 is trained, and the learned scores decide
         "valid_tasks": 60,
         # Only the start and the end compete. In between, the priors can't yet choose FiLM at one shot.
         "validate_every": given.get("steps") or steps,

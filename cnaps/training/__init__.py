@@ -2,7 +2,8 @@
 
 from cnaps.config.recipe import Recipe
 from cnaps.training.callbacks import Callback, Run
-from cnaps.training.loss import Loss, Outcome
+from cnaps.training.episodic_step import Outcome
+from cnaps.training.loss import Loss
 from cnaps.training.optimisers import Optimiser, Schedule
 from cnaps.training.swag import Swag
 from cnaps.training.trainer import train

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from cnaps.compute import ranks
 from cnaps.config.settings import CalibrationKind
-from cnaps.features.cache import FeatureCache
 from cnaps.fitted import Fitted
 from cnaps.model import CNAPs
-from cnaps.training.resplit import Pooled, can_be_resplit, has_own_forward, resplit
+from cnaps.training.episodic_step import Outcome
+from cnaps.training.resplit import Pooled, can_be_resplit, resplit
 from cnaps.training.stream import Preparation, seeded
-from cnaps.training.validation import my_share
+from cnaps.training.validation import my_share, with_cache
 from cnaps.uncertainty.calibration import Calibration, best_log_temperature
 from cnaps.uncertainty.held_out import HeldOut
 from cnaps.uncertainty.regression import fit_regression
@@ -51,21 +51,17 @@ class Trial(NamedTuple):
 def calibrate(
     model: CNAPs, tasks: Sequence[Episode] | Episodes, kind: CalibrationKind, shifted: Preparation | None
 ) -> Calibration:
-    """Fit a temperature on the tasks. `shifted` gives each a second look, as an unseen domain might have."""
+    """Fit a temperature on the tasks. `shifted` makes a second version of each, in a new domain."""
     if kind == "none":
         return Calibration()
-    kept = model.calibration, model.cache
-    model.calibration, model.cache = Calibration(), model.cache or FeatureCache()
-    trials = []
-    try:
-        for index in my_share(len(tasks), "calibrating"):
-            looks = [tasks[index], *([shifted(tasks[index], index)] if shifted and kind == "task" else [])]
-            for look, episode in enumerate(looks):
-                rng = np.random.default_rng([index, look]) if kind == "task" else None
-                with seeded(next(model.parameters()).device, look, index, "calibration"):
-                    trials.append((index, look, _trials(model, episode, rng)))
-    finally:
-        model.calibration, model.cache = kept
+    trials, model = [], with_cache(model)
+    model.calibration = Calibration()
+    for index in my_share(len(tasks), "calibrating"):
+        versions = [tasks[index], *([shifted(tasks[index], index)] if shifted and kind == "task" else [])]
+        for version, episode in enumerate(versions):
+            rng = np.random.default_rng([index, version]) if kind == "task" else None
+            with seeded(next(model.parameters()).device, version, index, "calibration"):
+                trials.append((index, version, _trials(model, episode, rng)))
     ordered = [each for *_, each in sorted(ranks.gathered(trials), key=lambda entry: entry[:2])]
     varied = [trial for each in ordered for trial in each[1:]]
     return fit_calibration([each[0] for each in ordered], varied, model.backbone.width)
@@ -102,22 +98,15 @@ def _mistakes(logits: Sequence[Tensor], columns: Sequence[Tensor]) -> int:
 
 def _trials(model: CNAPs, episode: Episode, rng: np.random.Generator | None) -> list[Trial]:
     """The episode's own trial and, with `rng`, tasks of other ways and shots from its images."""
-    size, width = (
-        episode.support.shape[-1] if isinstance(episode.support, Tensor) else None,
-        model.backbone.width,
-    )
-    model = model.at_size(size or model.image_size)
-    task = model.condition(episode.support, episode.support_labels)
-    logits = task.score(features := task.embed(episode.query))
-    if has_own_forward(model):
-        logits = model(episode.support, episode.support_labels, episode.query)[0]
-    pooled = Pooled.of(task, features, episode)
-    trials = [Trial.of(pooled.support, logits, pooled.columns[-len(logits) :], width)]
-    if rng is None or has_own_forward(model):
+    model = model.at_size(episode.support.shape[-1]) if isinstance(episode.support, Tensor) else model
+    outcome, width = Outcome(model, episode), model.backbone.width
+    pooled = Pooled.of(outcome.task, outcome.features, outcome.labels)
+    trials = [Trial.of(pooled.support, outcome.logits, outcome.labels, width)]
+    if rng is None:
         return trials
     # If the labels shaped this task, each variation is conditioned afresh.
     is_reusable = can_be_resplit(model)
-    parts = task.support_pixels("calibration"), model.pixels(episode.query)
+    parts = outcome.task.support_pixels("calibration"), model.pixels(episode.query)
     images = torch.cat([part.raw(slice(None)) for part in parts])
     for columns, support, query in _variations(
         pooled.columns, rng, _VARIATIONS if is_reusable else _FRESH_VARIATIONS

@@ -27,11 +27,11 @@ class Diverged(ValueError):
         super().__init__(f"training diverged at step {step}: {sign}. Start again with lower learning rates")
 
 
-class Watch:
+class DivergenceCheck:
     """Raises `Diverged`, in every process alike.
 
     Attributes:
-        sound_task: This process's last task whose loss was finite.
+        finite_task: This process's last task whose loss was finite.
     """
 
     def __init__(self, model: CNAPs, updater: Updater, steps: int) -> None:
@@ -39,7 +39,7 @@ class Watch:
         self._failed, self._most_failed = 0, min(_MAX_FAILED_STEPS, steps)
         self._largest = max(_MAX_WEIGHT, 10 * updater.largest_weight())
         self._losses: list[float] = []
-        self.sound_task: Episode | None = None
+        self.finite_task: Episode | None = None
 
     def after_step(self, step: int, loss: float | None) -> None:
         self._failed = self._failed + 1 if loss is None else 0
@@ -51,7 +51,7 @@ class Watch:
 
     def at_end(self, step: int) -> None:
         """The last update has met no task yet, and the steps before it may all have been skipped."""
-        signs, task = [], self.sound_task
+        signs, task = [], self.finite_task
         if task is not None:
             assert isinstance(task.support, Tensor)
             device = next(self._model.parameters()).device

@@ -1,6 +1,7 @@
 """Batches of tasks cut from Gram matrices that are computed once, and the evidence head's answers to them."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cnaps.adaptation.names import prompts
+from cnaps.compute.sharing import view_of
 from cnaps.features.views import split_views
 from cnaps.heads import EvidenceHead
 from cnaps.heads import kernels as gp
@@ -15,7 +17,6 @@ from cnaps.heads.evidence import damped
 from cnaps.heads.kernels import Kernels
 from cnaps.model import CNAPs
 from cnaps.networks import ConstantSetEncoder
-from cnaps.training.stages import under_amount
 from episodes import Dataset
 
 _MAX_CLASSES, _MAX_IMAGES = 12, 156
@@ -26,6 +27,18 @@ _CODES = [f"{start}{number:02}" for start in ("n", "class ", "", "type b", "SKU-
 def evidence_head(model: CNAPs) -> EvidenceHead:
     assert isinstance(model.head, EvidenceHead)
     return model.head
+
+
+def under_amount(model: CNAPs, amount: float) -> CNAPs:
+    """A model with the same weights that always takes this amount of its shared FiLM, and reads no labels."""
+    view = view_of(model)
+    view.architecture = replace(model.architecture, amounts=(amount,))
+    if model.set_encoder is not None:
+        with torch.random.fork_rng([]):
+            encoder = ConstantSetEncoder().requires_grad_(False)
+        encoder.summary.zero_()
+        view.set_encoder = encoder.to(next(model.parameters()))
+    return view
 
 
 class Embedded(NamedTuple):
@@ -108,31 +121,31 @@ class Batch(NamedTuple):
     scores: Tensor | None
 
     def answer(self, model: CNAPs) -> tuple[Tensor, Tensor]:
-        """What `model.condition` would give under each amount: logits [A, B, Q, way] and merits [A, B]."""
+        """The model's answers under each amount: logits [A, B, Q, way] and FiLM's scores [A, B]."""
         head, encoder, targets = evidence_head(model), model.set_encoder, self.plain.targets
         z = None
         if encoder is not None:
             z = encoder.summary if isinstance(encoder, ConstantSetEncoder) else encoder(self.plain)
         size = len(targets)
         known = None if self.scores is None else self.scores[:, :size]
-        logits, merits = [], []
+        logits, film_scores = [], []
         for amount, kernels, cross in zip(model.architecture.amounts, self.damped, self.cross, strict=True):
-            settled = head.fit_hyperparameters(kernels, z, amount, targets.sum(0), known)
+            found = head.fit_hyperparameters(kernels, z, amount, targets.sum(0), known)
             prior = cross.new_zeros(len(cross), size + len(self.true), targets.shape[1])
-            if self.scores is not None and settled.name_strength is not None:
-                prior = settled.name_strength[:, None, None] * self.scores
-            mean = posterior_mean(kernels, cross, settled.weights, settled.noise, prior[:, :size])
-            logits.append(settled.scale[:, None, None] * (mean + prior[:, size:]))
-            merits.append(settled.film_score)
-        return torch.stack(logits), torch.stack(merits)
+            if self.scores is not None and found.name_strength is not None:
+                prior = found.name_strength[:, None, None] * self.scores
+            mean = posterior_mean(kernels, cross, found.weights, found.noise, prior[:, :size])
+            logits.append(found.scale[:, None, None] * (mean + prior[:, size:]))
+            film_scores.append(found.film_score)
+        return torch.stack(logits), torch.stack(film_scores)
 
     def accuracy(self, logits: Tensor) -> Tensor:
         """[..., B], from logits [..., B, Q, way]."""
         return (logits.argmax(-1) == self.true).float().mean(-1)
 
-    def chosen_accuracy(self, logits: Tensor, merits: Tensor) -> Tensor:
+    def chosen_accuracy(self, logits: Tensor, film_scores: Tensor) -> Tensor:
         """Each task's accuracy [B] under the amount of FiLM that it chooses."""
-        return self.accuracy(logits).gather(0, merits.argmax(0, keepdim=True))[0]
+        return self.accuracy(logits).gather(0, film_scores.argmax(0, keepdim=True))[0]
 
 
 def posterior_mean(

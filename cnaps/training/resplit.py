@@ -13,7 +13,6 @@ from cnaps.fitted import Fitted
 from cnaps.model import CNAPs
 from cnaps.networks.encoder import as_encoder
 from cnaps.task import Task
-from episodes import Episode
 
 
 class Pooled(NamedTuple):
@@ -24,13 +23,10 @@ class Pooled(NamedTuple):
     support: Fitted
 
     @classmethod
-    def of(cls, task: Task, query_features: Tensor, episode: Episode) -> "Pooled":
+    def of(cls, task: Task, query_features: Tensor, query_columns: Tensor) -> "Pooled":
         support = task.learned("a resplit")[0]
-        columns = (
-            support.examples.targets.argmax(1).cpu(),
-            task.likelihood.classes.columns(episode.query_labels),
-        )
-        return cls(torch.cat([support.examples.features, query_features]), torch.cat(columns), support)
+        columns = torch.cat([support.examples.targets.argmax(1), query_columns]).cpu()
+        return cls(torch.cat([support.examples.features, query_features]), columns, support)
 
     def fitted(self, positions: Tensor) -> Fitted:
         """The head of the images at these positions."""
@@ -42,12 +38,6 @@ class Pooled(NamedTuple):
     def answer(self, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
         """Logits [q, way] and true columns [q] of the images at `query`, from those at `support`."""
         return self.fitted(support).layer(self.features[query]), self.columns[query].to(self.features.device)
-
-
-def has_own_forward(model: CNAPs) -> bool:
-    """Whether calling the model may give other logits than its task does."""
-    hooked = model._forward_hooks or model._forward_pre_hooks  # noqa: SLF001
-    return bool(hooked) or getattr(model.forward, "__func__", None) is not CNAPs.forward
 
 
 def can_be_resplit(model: CNAPs) -> bool:

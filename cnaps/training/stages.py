@@ -1,18 +1,24 @@
 """The stages of a run. Each has its own tasks, trained weights, optimiser and cycle of the schedule."""
 
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from cnaps.compute.sharing import view_of
+from cnaps.compute import ranks
 from cnaps.config.recipe import Recipe
+from cnaps.heads import EvidenceHead
 from cnaps.model import CNAPs
-from cnaps.networks import ConstantSetEncoder
-from cnaps.training.loss import Loss, task_loss
-from cnaps.training.stream import Preparation, my_tasks
+from cnaps.networks import ConstantSetEncoder, LabelledSetEncoder
+from cnaps.networks.compact_film import SharedFilm
+from cnaps.training.episodic_step import task_loss
+from cnaps.training.grams import Batch, Domain, Embedded, evidence_head, under_amount
+from cnaps.training.loss import Loss
+from cnaps.training.priors import find_nuisances, prior_loss, random_batch, temper
+from cnaps.training.stream import Preparation, my_tasks, task_rng
+from cnaps.training.validation import progress
+from episodes import Episodes
 
 PRIORS = ("head.", "set_encoder.")
 """The parameters that a transfer run trains in its second stage, by the start of their names."""
@@ -57,13 +63,64 @@ class FilmStage(Stage):
         return task_loss(model, task, index, self.recipe, loss)
 
 
-def under_amount(model: CNAPs, amount: float) -> CNAPs:
-    """A model with the same weights that always takes this amount of its shared FiLM, and reads no labels."""
-    view = view_of(model)
-    view.architecture = replace(model.architecture, amounts=(amount,))
-    if model.set_encoder is not None:
-        with torch.random.fork_rng([]):
-            encoder = ConstantSetEncoder().requires_grad_(False)
-        encoder.summary.zero_()
-        view.set_encoder = encoder.to(next(model.parameters()))
-    return view
+@dataclass
+class PriorStage(Stage):
+    """FiLM is now fixed, so a sample of each domain is embedded once, and a "task" is a batch of 16."""
+
+    valid: object
+    domains: list[Domain] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        model, generator = self.model, self.model.feature_adaptation_network
+        if not (
+            isinstance(model.head, EvidenceHead)
+            and isinstance(model.set_encoder, LabelledSetEncoder | ConstantSetEncoder | None)
+            and (type(generator) is SharedFilm or not getattr(generator, "adapts", True))
+            and model.architecture.norm == "batch"
+        ):
+            raise ValueError(
+                "the transfer recipe (prior_share above 0) needs the head evidence or gp, the set_encoder "
+                "labelled or constant, the generator shared or none, and the norm batch"
+            )
+        if not all(isinstance(each, Episodes | None) for each in (self.episodes, self.valid)):
+            raise ValueError("the transfer recipe embeds whole datasets, so give its tasks as Episodes")
+
+    def trains(self, parameter: str) -> bool:
+        return parameter.startswith(PRIORS)
+
+    def begin(self) -> None:
+        samples = self._embedded(self.episodes)
+        find_nuisances(evidence_head(self.model), samples)
+        self.domains = [Domain.of(self.model, sample) for sample in samples]
+
+    def tasks(self, numbers: range, workers: int) -> Generator[Batch, None, None]:
+        mine = (index for index in numbers if ranks.is_mine(index % self.recipe.tasks_per_step))
+        return (random_batch(self.domains, task_rng(self.recipe.seed, index, "priors")) for index in mine)
+
+    def loss(self, task: Batch, index: int, loss: Loss) -> tuple[Tensor, Tensor]:
+        logits, film_scores = task.answer(self.model)
+        return prior_loss(logits, film_scores, task.true), task.chosen_accuracy(logits, film_scores).mean()
+
+    def end(self) -> None:
+        if self.valid is not None:
+            domains = [Domain.of(self.model, sample) for sample in self._embedded(self.valid)]
+            temper(self.model, domains, task_rng(self.recipe.seed, 0, "tempering"))
+
+    def _embedded(self, episodes: Any) -> list[Embedded]:
+        rng = task_rng(self.recipe.seed, 0, "sample")
+        return [
+            Embedded.of(self.model.eval(), each, rng) for each in progress(episodes.datasets, "embedding")
+        ]
+
+
+def planned_stages(
+    model: CNAPs, episodes: Iterable[Any], recipe: Recipe, steps: int, valid: object
+) -> list[Stage]:
+    """One stage, or the two of the transfer recipe. Those without steps are left out."""
+    given = model, episodes, recipe
+    stages = [Stage(*given, range(steps))]
+    if recipe.prior_share:
+        has_film = recipe.unfreeze or list(model.feature_adaptation_network.parameters())
+        middle = int(steps * (1 - recipe.prior_share)) if has_film else 0
+        stages = [FilmStage(*given, range(middle)), PriorStage(*given, range(middle, steps), valid)]
+    return [stage for stage in stages if stage.steps]

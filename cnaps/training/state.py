@@ -17,9 +17,8 @@ from cnaps.training import identity
 from cnaps.training.callbacks import Callback, Run
 from cnaps.training.checkpoint import Checkpoint, Progress
 from cnaps.training.choices import Choices
-from cnaps.training.priors import planned_stages
 from cnaps.training.run import LOG_FILE, RunFolder
-from cnaps.training.stages import Stage
+from cnaps.training.stages import Stage, planned_stages
 from cnaps.training.stream import possible_steps, seeded
 from cnaps.training.unfreezing import running_statistics
 from cnaps.training.updater import Updater, learning_rates

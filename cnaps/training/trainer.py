@@ -25,7 +25,7 @@ from cnaps.networks.compact_film import SharedFilm
 from cnaps.storage.models import MODEL_FILE
 from cnaps.training.calibration import calibrate
 from cnaps.training.callbacks import Callback
-from cnaps.training.divergence import Diverged, Watch
+from cnaps.training.divergence import Diverged, DivergenceCheck
 from cnaps.training.episodic_step import episodic_step
 from cnaps.training.run import claimed
 from cnaps.training.stages import Stage
@@ -148,15 +148,15 @@ def _train_stage(run: RunState, stage: Stage, workers: int) -> None:
     recipe, progress, end = run.recipe, run.checkpoint.progress, stage.steps.stop
     stage.begin()
     bar = tqdm(total=end, initial=run.step, desc="training", unit="step", disable=not run.is_first)
-    watch = Watch(run.model, run.updaters[stage.steps], len(stage.steps))
+    check = DivergenceCheck(run.model, run.updaters[stage.steps], len(stage.steps))
     tasks = stage.tasks(range(run.step * recipe.tasks_per_step, end * recipe.tasks_per_step), workers)
     with handling(STOP_SIGNALS, lambda number, _: run.signals.append(number)), closing(tasks), bar:
         while run.step < end and not progress.stopped:
-            if entry := _step(run, stage, tasks, watch):
+            if entry := _step(run, stage, tasks, check):
                 run.log(**entry)
                 bar.set_postfix(loss=entry["loss"], refresh=False)
                 bar.update()
-                watch.after_step(run.step, entry["loss"])
+                check.after_step(run.step, entry["loss"])
                 run.tell("on_step", entry)
                 if run.step == end:
                     stage.end()
@@ -166,7 +166,7 @@ def _train_stage(run: RunState, stage: Stage, workers: int) -> None:
             asked = ranks.summed(torch.tensor([len(run.signals), progress.stopped or not entry]))
             interrupted, progress.stopped = asked.bool().tolist()
             if is_last := progress.stopped or run.step == end:
-                watch.at_end(run.step)
+                check.at_end(run.step)
             is_due = progress.validated == run.step or run.step % recipe.checkpoint_every == 0
             # Weights that have just failed aren't worth keeping over the last ones.
             if interrupted or is_last or (is_due and entry["loss"] is not None):
@@ -177,7 +177,7 @@ def _train_stage(run: RunState, stage: Stage, workers: int) -> None:
         raise Interrupted(run)
 
 
-def _step(run: RunState, stage: Stage, tasks: Iterator[Any], watch: Watch) -> dict[str, Any]:
+def _step(run: RunState, stage: Stage, tasks: Iterator[Any], check: DivergenceCheck) -> dict[str, Any]:
     """Take the next step, and give its line of the log. That is empty if the tasks ran out."""
     started, waits, progress = time.perf_counter(), [0.0], run.checkpoint.progress
     factor = float(run.choices.schedule(run.step - stage.steps.start, len(stage.steps)))
@@ -195,7 +195,7 @@ def _step(run: RunState, stage: Stage, tasks: Iterator[Any], watch: Watch) -> di
         logger.warning("the episodes ended after %d of %d steps", run.step, run.steps)
         return {}
     if isinstance(finite_task, Episode):
-        watch.sound_task = finite_task
+        check.finite_task = finite_task
     progress.step += 1
     progress.skipped_tasks += entry["skipped_tasks"]
     return entry | {"seconds": round(time.perf_counter() - started, 4), "data_seconds": round(sum(waits), 4)}
@@ -227,7 +227,7 @@ def _accept_repairs(run: RunState, repairs: list[str]) -> None:
     logger.warning("going on with the repaired data (%s)", "; ".join(repairs))
     # Later scores must compete with one on the same images.
     if run.step and run.valid is not None and any(each.startswith("validation") for each in repairs):
-        best, progress = view_of(run.model).eval(), run.checkpoint.progress
+        best, progress = view_of(run.model), run.checkpoint.progress
         best.architecture = best.architecture.with_fallback(run.had_fallback and not progress.best_step)
         with run.best_weights():
             progress.best_accuracy, progress.best_nll = validate(best, run.valid)
@@ -268,7 +268,7 @@ def _finish(run: RunState) -> None:
     # A run of no steps is there to calibrate, so only there does "none" remove a calibration.
     if run.valid is not None and (recipe.calibration != "none" or not run.steps):
         shifted = replace(Preparation.of(model, recipe), new_domains=1.0) if recipe.new_domains else None
-        model.calibration = calibrate(model.eval(), run.valid, recipe.calibration, shifted)
+        model.calibration = calibrate(model, run.valid, recipe.calibration, shifted)
     suits = run.had_fallback if is_start or not run.step else _can_fall_back(model, recipe)
     model.architecture = model.architecture.with_fallback(recipe.fallback and suits)
     saved.progress.finished = True

@@ -122,19 +122,6 @@ def test_the_terms_of_parts_and_of_the_loss_are_added(new_model, tasks, tmp_path
     assert both == pytest.approx(plain + terms.item())
 
 
-def test_the_loss_is_the_cross_entropy_of_the_samples_mean_probabilities(new_model, tasks, tmp_path):
-    task, model = tasks()[0], new_model()
-    plain = F.cross_entropy(model(task.support, task.support_labels, task.query)[0], task.query_labels)
-    train(model, tasks(), tmp_path / "plain", ONE_STEP)
-    assert log_of(tmp_path / "plain")[0]["loss"] == pytest.approx(plain.item())
-
-    logits = torch.randn(3, 8, 4, generator=torch.Generator().manual_seed(0))
-    model.forward = lambda *_: logits
-    train(model, tasks(), tmp_path / "sampled", replace(ONE_STEP, samples=3, loss="sum"))
-    summed = -logits.softmax(2).mean(0)[range(8), task.query_labels].log().sum()
-    assert log_of(tmp_path / "sampled")[0]["loss"] == pytest.approx(summed.item())
-
-
 def test_recomputing_gives_a_part_with_dropout_its_true_gradient(new_model, tasks, tmp_path):
     start = new_model(set_encoder="Noisy").double()
     plain, recomputed = (

@@ -1,16 +1,12 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 import torch
 
 from cnaps import CNAPs
 from cnaps.commands.main import main
 from cnaps.training import Callback, Recipe, train, train_transfer
-from cnaps.training.grams import Domain, Embedded, draw
-from cnaps.training.priors import find_nuisances
-from episodes import open_dataset
 
 SMALL = {"steps": 6, "image_size": 24, "valid_tasks": 2, "calibration": "global", "checkpoint_every": 1}
 PARTS = {"head": "evidence", "set_encoder": "labelled", "generator": "shared", "amounts": (0, 1)}
@@ -99,32 +95,3 @@ def test_what_the_recipe_cannot_use_is_refused_before_a_run_starts(
     with pytest.raises(ValueError, match="as Episodes"):
         train(new_model(**PARTS), iter(tasks()), tmp_path / "run", Recipe(prior_share=0.5))
     assert not (tmp_path / "run").exists()
-
-
-@pytest.mark.parametrize("shot", [1, 3])
-def test_tasks_cut_from_gram_matrices_get_the_models_own_answers(new_model, birds, shot):
-    model = new_model(**PARTS, arguments={"head": {"nuisances": 10}}).double()
-    generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
-        if not name.startswith("backbone.") and "gain_by_share" not in name:
-            parameter.data += 0.1 * torch.randn(parameter.shape, generator=generator)
-    dataset = open_dataset(birds, "train")
-    sample = Embedded.of(model, dataset, np.random.default_rng(0))
-    find_nuisances(model.head, [sample])
-    domain = Domain.of(model, sample)
-    logits, merits = draw([domain], 4, shot, 2, np.random.default_rng(1)).answer(model)
-
-    # The same draws again, to find the images.
-    rng = np.random.default_rng(0)
-    ids = np.concatenate([rng.permutation(dataset.members(c)) for c in rng.permutation(12).tolist()])
-    rng = np.random.default_rng(1)
-    rows = np.stack([rng.permutation(domain.members[c]) for c in rng.choice(12, 4, replace=False)])
-    support, query = (
-        dataset.pixels(ids[part].ravel(), 24) for part in (rows[:, :shot], rows[:, shot : shot + 2])
-    )
-    expected = model(support, torch.arange(4).repeat_interleave(shot), query)[0]
-    # The sample's features are kept in half precision.
-    torch.testing.assert_close(
-        logits[merits.argmax(), 0].log_softmax(1), expected.log_softmax(1), rtol=0, atol=0.05
-    )
-    assert (logits[0] - logits[1]).abs().max() > 0.5
