@@ -71,7 +71,7 @@ class Domain(NamedTuple):
         plain: Those of the frozen views, [V, n, n], which the set encoder reads.
         damped: For each of the model's amounts of FiLM, those that the head reads.
         members: The positions of each class's images.
-        cosines: [n, classes + codes], of the images to the class names and to meaningless names.
+        cosines: [amounts, n, classes + codes], of the images to the class names and to meaningless names.
     """
 
     plain: Tensor
@@ -88,7 +88,7 @@ class Domain(NamedTuple):
         }
         if model.backbone.has_text:
             texts = model.backbone.embed_text(prompts(sample.classes + _CODES))
-            cosines = views[0][0] @ texts.to(head.prior).T
+            cosines = torch.stack([views[a][0] for a in model.architecture.amounts]) @ texts.to(head.prior).T
 
         def grams(each: Iterable[Tensor]) -> Tensor:
             return torch.stack([centred @ centred.T for centred in (view - view.mean(0) for view in each)])
@@ -111,7 +111,7 @@ class Batch(NamedTuple):
         plain: The support sets' part of `Domain.plain`, as `damped` is of `Domain.damped`.
         cross: For each amount, the queries against the support set, [B, V, Q, N], centred and scaled alike.
         true: The queries' classes [Q].
-        scores: The names' scores of the support set and then the queries, [B, N + Q, way].
+        scores: The names' scores of the support set and then the queries, [B, amounts, N + Q, way].
     """
 
     plain: Kernels
@@ -126,14 +126,14 @@ class Batch(NamedTuple):
         z = None
         if encoder is not None:
             z = encoder.summary if isinstance(encoder, ConstantSetEncoder) else encoder(self.plain)
-        size = len(targets)
-        known = None if self.scores is None else self.scores[:, :size]
-        logits, film_scores = [], []
-        for amount, kernels, cross in zip(model.architecture.amounts, self.damped, self.cross, strict=True):
+        size, logits, film_scores = len(targets), [], []
+        for a, amount in enumerate(model.architecture.amounts):
+            kernels, cross = self.damped[a], self.cross[a]
+            known = None if self.scores is None else self.scores[:, a, :size]
             found = head.fit_hyperparameters(kernels, z, amount, targets.sum(0), known)
             prior = cross.new_zeros(len(cross), size + len(self.true), targets.shape[1])
             if self.scores is not None and found.name_strength is not None:
-                prior = found.name_strength[:, None, None] * self.scores
+                prior = found.name_strength[:, None, None] * self.scores[:, a]
             mean = posterior_mean(kernels, cross, found.weights, found.noise, prior[:, :size])
             logits.append(found.scale[:, None, None] * (mean + prior[:, size:]))
             film_scores.append(found.film_score)
@@ -171,7 +171,7 @@ def draw(
         if domain.cosines is not None:
             if rng.random() < codes:
                 classes = len(domain.members) + rng.choice(len(_CODES), way, replace=False)
-            cosines.append(domain.cosines[rows][:, classes])
+            cosines.append(domain.cosines[:, rows][..., classes])
     targets = torch.eye(way).repeat_interleave(shot, 0).to(plain[0])
     centred = [_centred(torch.stack(blocks), size) for blocks in zip(*adapted, strict=True)]
     kernels = [Kernels.scaled(each[..., :size, :], targets) for each in centred]
