@@ -12,12 +12,11 @@ from cnaps.commands.options.shared import Machine, QuickMachine, Reading, Sampli
 from cnaps.compute import ranks
 from cnaps.config.settings import SHIPPED
 from cnaps.embedder import runs_in_half
-from cnaps.features.disk_cache import DiskCache, cache_folder
 from cnaps.labelling.check import Check, check, section
 from cnaps.labelling.descriptions import read_descriptions
-from cnaps.labelling.examples import AnyClassifier, members, read_examples
+from cnaps.labelling.examples import AnyClassifier, check_spellings, members, read_examples
+from cnaps.labelling.file_cache import FileCache
 from cnaps.labelling.piles import is_worth_a_pile, with_pile
-from cnaps.labelling.progress import counting_passes
 from cnaps.labelling.queries import Queries, find_queries
 from cnaps.model import CNAPs
 from cnaps.storage.models import MODEL_FILE, shipped_path
@@ -28,7 +27,13 @@ from episodes.outputs import Outputs
 
 
 class Adapting:
-    """Reads the examples at once, so that a mistake in them shows before a model is loaded."""
+    """Reads the examples at once, so that a mistake in them shows before a model is loaded.
+
+    Attributes:
+        cache: Close it at the end.
+        check: That of the classifier's examples, once `classifier` has made it,
+        piled: and how many images of a pile have shaped it.
+    """
 
     def __init__(
         self,
@@ -40,85 +45,83 @@ class Adapting:
         seed: int = 0,
     ) -> None:
         self._task, self._machine, self._sampling, self._outputs = task, machine, sampling, outputs
-        self.hints = Hints(**reading.hints())
+        self.hints, self._seed, self.piled = Hints(**reading.hints()), seed, 0
         hints = replace(self.hints, group_column=task.groups)
         self.examples = read_examples(paths(task.support), hints, task.skip_corrupt)
         self.check: Check | None = None
-        self.pile_contents: list[str | None] = []
-        self._seed = seed
+        self.cache = FileCache(task.cache_gb)
 
-    def names(self) -> dict[str, str] | None:
-        given, classes = self._task.names, self.examples.classes
-        if isinstance(given, str):
-            return read_descriptions(Path(given).expanduser(), classes)
-        return {name: name for name in classes} if given else None
-
-    def models(self, cache: DiskCache) -> dict[str, CNAPs]:
+    def models(self) -> list[CNAPs]:
         task, device, models = self._task, ranks.pick_device(self._machine.device), {}
         for name in task.model or SHIPPED[:1]:
             model = CNAPs.load(name, backbone=task.backbone)
             models[name] = set_up(model, self._machine, device, self._sampling, task.image_size)
             self._protect_backbone(model.backbone.origin)
-            model.cache = cache if cache.max_bytes else None
-        return models
+            model.cache = self.cache
+        say(f"Using {', '.join(f'{name} at {model.image_size} px' for name, model in models.items())}")
+        return list(models.values())
 
-    def classifier(
-        self, cache: DiskCache, queries: Queries | None = None, always: bool = False
-    ) -> AnyClassifier:
-        """The task's classifier. The check of its examples is printed, and kept in `check`.
+    def classifier(self, queries: Queries | None = None, always: bool = False) -> AnyClassifier:
+        """The task's classifier. The check of its examples is printed.
 
         Without --pile, the `queries` are the pile, if they are worth it or `always` is set.
         """
-        if self._task.classifier is not None:
-            classifier: AnyClassifier = self._loaded()
-        else:
-            with find_queries(paths(self._task.pile), self.hints) as pile:
-                classifier = self._adapted(cache)
-                if len(pile):
-                    classifier = self._with_pile(classifier, pile, cache, "of --pile")
-                elif queries and (always or is_worth_a_pile(classifier, len(queries))):
-                    classifier = self._with_pile(classifier, queries, cache, "of the queries")
-        cache.flush()
+        task = self._task
+        with find_queries(paths(task.pile), self.hints) as pile:
+            loaded = None if task.classifier is None else self._loaded()
+            classifier = self._learned(loaded) if task.support or not loaded else loaded
+            # A saved classifier answers as it was saved, unless it learns, and it keeps any pile that it has.
+            fitted = members(classifier)[0].task.fitted
+            is_open = bool(task.support and fitted and fitted.examples.pile is None)
+            if len(pile):
+                classifier = self._with_pile(classifier, pile, "of --pile")
+            elif queries and (always or (is_open and is_worth_a_pile(classifier, len(queries)))):
+                classifier = self._with_pile(classifier, queries, "of the queries")
+        self.cache.flush()
         self.check = check(classifier, self.examples)
         say(self.check.report)
         return classifier
 
-    def _adapted(self, cache: DiskCache) -> AnyClassifier:
-        examples, classes = self.examples, self.examples.classes
-        if len(classes) < 2:
-            has = f"only the class {classes[0]}" if classes else "no labelled images"
-            raise DataError(f"{', '.join(self._task.support)} has {has}: at least two classes are needed")
-        names, models, total = self.names(), self.models(cache), len(examples.support)
-        say("\n".join(f"Examples from {line}" for line in examples.descriptions))
-        say(f"Adapting {with_sizes(models)} to {total:,} examples of {len(classes)} classes")
-        count = total if self._task.full_adaptation else examples.adapting_count()
-        if count < total:
-            say(f"The last {total - count:,} refit only the head. --full_adaptation adapts to them too")
-        with counting_passes("adapting"):
-            steps = self._task.steps
-            classifier = examples.adapt(
-                list(models.values()), count, names=names, steps=steps, seed=self._seed
-            )
+    def _learned(self, loaded: Classifier | None) -> AnyClassifier:
+        examples = self.examples
+        if loaded:
+            check_spellings([*map(str, loaded.classes), *examples.classes], self.hints)
+            say(f"{examples}\nRefitting its head with {counted(len(examples.support), 'example')}")
+        classifier = examples.update(loaded) if loaded else self._adapted()
         if copies := classifier.copies:
             say(f"Found {counted(copies, 'copy', 'copies')} with the same pixels. Each image counts once")
         if groups := len({each.group for each in examples.support} - {None}):
             say(f"The label files name {counted(groups, 'group')}, and each is held out as a whole")
-        found = ([examples.support[i] for i in group] for group in classifier.groups)
+        found = (
+            [examples.by_position[i] for i in group if i in examples.by_position]
+            for group in classifier.groups
+        )
         alike = [some_of([str(e.image) for e in group]) for group in found if not all(e.group for e in group)]
         for line in section("Look-alikes, which all count and are held out together:", alike):
             say(line)
-        if any(each.task.untuned for each in members(classifier)):
-            say(f"Took {counted(steps, 'gradient step')} on FiLM. The check below is from before them")
         return classifier
 
-    def _with_pile(
-        self, classifier: AnyClassifier, pile: Queries, cache: DiskCache, whose: str
-    ) -> AnyClassifier:
-        classifier, self.pile_contents = with_pile(classifier, pile, cache, self._seed)
-        if self.pile_contents:
-            say(
-                f"Shaped the classifier with {len(self.pile_contents):,} {whose}, so its answers rest on them"
-            )
+    def _adapted(self) -> AnyClassifier:
+        task, examples = self._task, self.examples
+        classes, total = examples.classes, len(examples.support)
+        if len(classes) < 2:
+            has = f"only the class {classes[0]}" if classes else "no labelled images"
+            raise DataError(f"{', '.join(task.support)} has {has}: at least two classes are needed")
+        names = read_descriptions(task.names, classes) if isinstance(task.names, str) else task.names
+        models = self.models()
+        say(f"{examples}\nAdapting to {total:,} examples of {len(classes)} classes")
+        count = total if task.full_adaptation else examples.adapting_count()
+        if count < total:
+            say(f"The last {total - count:,} refit only the head. --full_adaptation adapts to them too")
+        classifier = examples.adapt(models, count, names=names or None, steps=task.steps, seed=self._seed)
+        if any(each.task.untuned for each in members(classifier)):
+            say(f"Took {counted(task.steps, 'gradient step')} on FiLM. The check below is from before them")
+        return classifier
+
+    def _with_pile(self, classifier: AnyClassifier, pile: Queries, whose: str) -> AnyClassifier:
+        classifier, self.piled = with_pile(classifier, pile, self.cache, self._seed)
+        if self.piled:
+            say(f"Shaped the classifier with {self.piled:,} {whose}, so its answers rest on them")
         else:
             say(f"Used none {whose} as a pile: this model gains nothing from one with these examples")
         return classifier
@@ -128,35 +131,26 @@ class Adapting:
         classifier = Classifier.load(
             file, backbone=self._task.backbone, device=ranks.pick_device(machine.device)
         )
-        embedder = classifier.task.embedder
-        if isinstance(machine, QuickMachine) and machine.fast not in (None, embedder.frozen.is_fast):
+        task, early = classifier.task, classifier.early_exit
+        frozen = task.embedder.frozen
+        if isinstance(machine, QuickMachine) and machine.fast not in (None, frozen.is_fast):
             raise ValueError(
                 f"{file} was saved {'without' if machine.fast else 'with'} --fast, and queries must go the "
                 "same way as its examples: leave out --fast, or save it again from --support"
             )
-        self._protect_backbone(embedder.frozen.origin)
+        self._protect_backbone(frozen.origin)
+        others = task.untuned, task.most_film and task.most_film.embedder, early and early.task.embedder
+        for embedder in filter(None, (task.embedder, *others)):
+            embedder.half_precision, embedder.cache = runs_in_half(machine.precision, frozen), self.cache
         classifier.noise = chosen_noise(classifier.noise, self._sampling)
         classifier.chunk_size = machine.chunk_size or classifier.chunk_size
-        for each in (
-            classifier.task.embedder,
-            *([classifier.early_exit.task.embedder] if classifier.early_exit else []),
-        ):
-            each.half_precision = runs_in_half(machine.precision, embedder.frozen)
-        size = classifier.task.embedder.preprocessing.image_size
+        size = task.embedder.preprocessing.image_size
         say(f"Using {file} at {size} px, with {len(classifier.classes)} classes")
         return classifier
 
     def _protect_backbone(self, origin: object) -> None:
         """A saved file names its backbone's folder, so this input is known only once the file is open."""
         self._outputs.protect([getattr(origin, "name", None)])
-
-
-def open_cache(task: Source) -> DiskCache:
-    return DiskCache(cache_folder(), int(task.cache_gb * 1e9))
-
-
-def with_sizes(models: dict[str, CNAPs]) -> str:
-    return ", ".join(f"{name} at {model.image_size} px" for name, model in models.items())
 
 
 def paths(names: Iterable[str]) -> list[Path]:

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from cnaps.commands.adapting import Adapting, checked_outputs, open_cache, output_path, say
+from cnaps.commands.adapting import Adapting, checked_outputs, output_path, say
 from cnaps.commands.options.export import Export
 from cnaps.commands.options.predict import Source
 from cnaps.commands.options.shared import Machine, Reading, Sampling
@@ -14,14 +14,14 @@ def run(options: Export, task: Source, reading: Reading) -> None:
     if len(task.model) > 1:
         raise ValueError("an ensemble can't be exported: give one --model")
     if task.classifier is not None and reading.value_range:
-        raise ValueError("--value_range needs --support: a saved classifier is exported with its own range")
+        raise ValueError("leave out --value_range: a saved classifier is exported with its own range")
     check_installed()
     out = output_path("--out", options.out, ".onnx")
     assert out is not None
     outputs = checked_outputs([out], options.overwrite, task)
     adapting = Adapting(task, reading, Machine(device="cpu"), Sampling(), outputs, options.seed)
-    with closing(open_cache(task)) as cache:
-        (classifier,) = members(adapting.classifier(cache))
+    with closing(adapting.cache):
+        (classifier,) = members(adapting.classifier())
     if classifier.held_out.novelty is None:
         say("This classifier is from an earlier release, so the export has no thresholds for unknown images")
     with outputs.together():

@@ -10,15 +10,7 @@ from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
-from cnaps.commands.adapting import (
-    Adapting,
-    checked_outputs,
-    model_files,
-    open_cache,
-    output_path,
-    paths,
-    say,
-)
+from cnaps.commands.adapting import Adapting, checked_outputs, model_files, output_path, paths, say
 from cnaps.commands.common import check_sampled
 from cnaps.commands.options.predict import Predict, Source
 from cnaps.commands.options.shared import Machine, Reading, Sampling
@@ -31,9 +23,8 @@ from cnaps.labelling.overlays import FILE_SIDE, check_folder, overlays, write_ov
 from cnaps.labelling.progress import with_progress
 from cnaps.labelling.queries import Queries, find_queries
 from cnaps.labelling.resuming import label_all, open_journal
-from cnaps.labelling.rows import Answer, Labeller, Row
+from cnaps.labelling.rows import Answer, Labeller, Row, write_table
 from cnaps.labelling.sorting import Assignment, Sorter, destination
-from cnaps.labelling.table import write_table
 from cnaps.labelling.truth import compare
 from cnaps.storage.journal import Journal
 from episodes.batches import UNKNOWN
@@ -89,6 +80,7 @@ def run(
         if copies:
             stack.enter_context(destination(copies, options.sort_as, sources, labelled))
         adapting = Adapting(task, reading, machine, sampling, outputs, inference.seed)
+        cache = stack.enter_context(closing(adapting.cache))
         examples, truth = adapting.examples, _read_truth(options.truth, adapting.hints)
         listed = {key for key, example in examples.by_identity.items() if example.is_listed}
         queries = stack.enter_context(find_queries(sources, adapting.hints, listed, copies))
@@ -98,9 +90,8 @@ def run(
         )
         if options.resume:
             journal.resume()
-        cache = stack.enter_context(closing(open_cache(task)))
         is_independent = options.independent or inference.samples > 1
-        classifier = adapting.classifier(cache, None if is_independent else queries, inference.transductive)
+        classifier = adapting.classifier(None if is_independent else queries, inference.transductive)
         if truth:
             check_spellings([*map(str, classifier.classes), *truth.labels], adapting.hints)
         sorter = None
@@ -112,8 +103,9 @@ def run(
         gallery = Gallery("Predictions", examples, adapting.check)
         if sources:
             labeller = Labeller(classifier, inference, options.unknown_rate, cache, examples)
-            labeller.reuse_pile(adapting.pile_contents)
-            table = _label(labeller, queries, journal, bool(adapting.pile_contents))
+            if inference.samples == 1 and any(each.early_exit for each in members(classifier)):
+                say("Easy images are answered at a smaller size")
+            table = _label(labeller, queries, journal, bool(adapting.piled))
             _summarise(table, out)
             if out and is_finished:
                 _check_finished(table, out)
@@ -131,7 +123,7 @@ def run(
                 if out in missing:
                     table.write(out)
                 if save in missing:
-                    members(classifier)[0].save(save)
+                    members(classifier)[0].save(save, examples=options.save_examples)
                 if page in missing:
                     gallery.show_least_certain(table)
                     gallery.explain(classifier, options.heat_maps)
@@ -141,7 +133,7 @@ def run(
     for name, path in {"table": out, "classifier": save, "gallery": page}.items():
         if path in missing:
             say(f"The {name} is {path}")
-    if save in missing and adapting.pile_contents and not task.pile:
+    if save in missing and adapting.piled and not task.pile:
         say("These queries shaped the saved classifier. --independent saves one from the examples alone")
 
 
@@ -149,13 +141,10 @@ def _check_flags(options: Predict, task: Source, inference: Inference, sampling:
     check_sampled(sampling, inference.samples)
     if options.save and len(task.model) > 1:
         raise ValueError("an ensemble can't be saved: give --save one --model")
-    if task.classifier is not None:
-        given = {"save": options.save, "readapt": inference.readapt, "transductive": inference.transductive}
-        for name, value in given.items():
-            if value:
-                raise ValueError(f"--{name} needs --support: a saved classifier doesn't keep its examples")
-        if not options.query:
-            raise ValueError("--classifier needs --query, the images to label")
+    if task.classifier is not None and inference.readapt:
+        raise ValueError("--readapt doesn't go with --classifier: a saved one doesn't keep its images")
+    if not (task.support or options.query or options.save):
+        raise ValueError("--classifier needs --query, the images to label")
     if inference.transductive and (task.pile or options.independent):
         raise ValueError("--transductive makes the queries the pile: leave out --pile and --independent")
     if task.pile and inference.readapt:
@@ -201,8 +190,6 @@ def _label(labeller: Labeller, queries: Queries, journal: Journal, has_pile: boo
     except KeyboardInterrupt as stop:
         stop.args = ("stopped: add --resume to go on",)
         raise
-    if labeller.stopped_early:
-        say(f"Answered {counted(labeller.stopped_early, 'easy image')} at a smaller size")
     return _Table(queries, journal, labeller.columns)
 
 

@@ -42,11 +42,11 @@ def check(classifier: AnyClassifier, examples: LabelledFiles) -> Check:
     lines += section("Classes that get confused:", confused)
     lines += section("Classes that need examples:", list(_needy(classes, columns, is_right)))
     suspects, named, positions = {}, [], held_out.positions.tolist()
-    for position in held_out.suspects() if examples.support else ():
+    for position in filter(examples.by_position.__contains__, held_out.suspects()):
         row = positions.index(position)
         suspects[position] = classes[answers[row]]
         odds = (f"{probs[row, column]:.0%} {classes[column]}" for column in (answers[row], columns[row]))
-        named.append(f"{examples.support[position].image}: {', '.join(odds)}")
+        named.append(f"{examples.by_position[position].image}: {', '.join(odds)}")
     return Check("\n".join(lines + section("Examples that look mislabelled:", named)), classes, suspects)
 
 

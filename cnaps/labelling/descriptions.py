@@ -16,9 +16,9 @@ MAX_BYTES = 10_000_000
 _SHAPE = "a table of label and description (.csv, .tsv), or `label: description` lines (.yaml, .json)"
 
 
-def read_descriptions(file: Path, classes: Sequence[str]) -> dict[str, str]:
+def read_descriptions(path: str | Path, classes: Sequence[str]) -> dict[str, str]:
     """A description for every class. One that the file lacks goes by its label."""
-    if not file.is_file():
+    if not (file := Path(path).expanduser()).is_file():
         raise DataError(f"--names {file}: no such file")
     if file.stat().st_size > MAX_BYTES:
         raise DataError(f"--names {file} is past the limit of {MAX_BYTES:,} bytes")

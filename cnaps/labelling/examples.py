@@ -1,6 +1,7 @@
 """The labelled images of several sources, and the classifier that they make."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
@@ -9,8 +10,10 @@ from typing import Any, NamedTuple
 
 from cnaps.classifier import Classifier
 from cnaps.ensemble import Ensemble, EnsembleClassifier
+from cnaps.features.cache import digest
 from cnaps.labelling.copies import Record, is_sorted
 from cnaps.labelling.files import content_of, identity
+from cnaps.labelling.progress import counting_passes
 from cnaps.model import CNAPs
 from episodes.batches import UNKNOWN
 from episodes.collecting import Labelled, read_labelled
@@ -44,17 +47,34 @@ class Example(NamedTuple):
     is_listed: bool
 
 
-@dataclass(frozen=True)
+@contextmanager
+def _learning() -> Iterator[None]:
+    try:
+        with counting_passes("adapting"):
+            yield
+    except DataError as error:
+        raise DataError(f"{error}. Remove this example, or add --skip_corrupt") from None
+
+
+@dataclass
 class LabelledFiles:
     """Every labelled image by its `identity`, in the order of the sources, and a line on each source."""
 
     by_identity: dict[str, Example]
     descriptions: list[str]
 
+    def __str__(self) -> str:
+        return "\n".join(f"Examples from {line}" for line in self.descriptions)
+
     @cached_property
     def support(self) -> list[Example]:
         """Those that belong to a class."""
         return [example for example in self.by_identity.values() if example.label != UNKNOWN]
+
+    @cached_property
+    def by_position(self) -> dict[int, Example]:
+        """`support`, by the positions that the classifier knows them under."""
+        return dict(enumerate(self.support))
 
     @cached_property
     def classes(self) -> list[str]:
@@ -81,23 +101,44 @@ class LabelledFiles:
             classes.add(example.label)
         return len(support)
 
+    @_learning()
     def adapt(self, models: Sequence[CNAPs], count: int, **options: Any) -> AnyClassifier:
         """Adapt the backbone to the first `count` examples with these options, and fit the head to all."""
+        model, rest = Ensemble(models) if len(models) > 1 else models[0], self.support[count:]
+        classifier = model.adapt(**_arguments(self.support[:count]), **options)
+        return classifier.update(**_arguments(rest)) if rest else classifier
 
-        def arguments(part: list[Example]) -> dict[str, Any]:
-            images, labels, groups = (
-                [getattr(each, name) for each in part] for name in ("image", "label", "group")
-            )
-            return {"images": images, "labels": labels, "groups": groups if any(groups) else None}
+    @_learning()
+    def update(self, classifier: Classifier) -> Classifier:
+        """A saved classifier with these examples too. One that it has under the same label counts once."""
+        saved, embedder = classifier.task.learned("--support")[1], classifier.task.embedder
+        pairs = zip(saved.keys, saved.labels, strict=True)
+        positions = dict(zip(pairs, saved.positions.tolist(), strict=True))
+        spellings = {as_seen(str(name)): name for name in classifier.classes}
+        new, self.by_position = list[Example](), {}
+        for example in self.by_identity.values():
+            key = digest(embedder.pixels([example.image]).raw(slice(1))[0])
+            label = spellings.get(as_seen(example.label), example.label)
+            if isinstance(classifier.classes[0], int) and str(label).isdecimal():  # as saved from Python
+                label = int(label)
+            if label == UNKNOWN and key in saved.keys:
+                raise ValueError(
+                    f"{example.image} is now {UNKNOWN}, but a saved classifier can't forget an example: "
+                    "give all the examples as --support, without --classifier"
+                )
+            if (key, label) in positions and not example.group:
+                self.by_position[positions[key, label]] = example
+            elif label != UNKNOWN:
+                self.by_position[saved.given + len(new)] = example
+                new.append(example._replace(label=label))  # type: ignore[arg-type]
+        return classifier.update(**_arguments(new)) if new else classifier
 
-        first, rest = self.support[:count], self.support[count:]
-        try:
-            classifier = (Ensemble(models) if len(models) > 1 else models[0]).adapt(
-                **arguments(first), **options
-            )
-            return classifier.update(**arguments(rest)) if rest else classifier
-        except DataError as error:
-            raise DataError(f"{error}. Remove this example, or add --skip_corrupt") from None
+
+def _arguments(examples: list[Example]) -> dict[str, Any]:
+    images, labels, groups = (
+        [getattr(each, name) for each in examples] for name in ("image", "label", "group")
+    )
+    return {"images": images, "labels": labels, "groups": groups if any(groups) else None}
 
 
 def members(classifier: AnyClassifier) -> list[Classifier]:

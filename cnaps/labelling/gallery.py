@@ -149,12 +149,12 @@ class Gallery:
         }
 
     def _example_cards(self, cache: FeatureCache) -> dict[int, dict[str, Any]]:
-        support, suspects = self.examples.support, self.check.suspects if self.check else {}
+        suspects = self.check.suspects if self.check else {}
         nearest = {position for _, row in self.shown if row.label is not None for position in row.nearest}
         cards = {
             position: _picture(example.image, example.content, cache) | {"label": example.label}
-            for position, example in enumerate(support)
-            if position < MAX_EXAMPLES or position in nearest or position in suspects
+            for count, (position, example) in enumerate(self.examples.by_position.items())
+            if count < MAX_EXAMPLES or position in nearest or position in suspects
         }
         for position, name in suspects.items():
             cards[position]["looks_like"] = name

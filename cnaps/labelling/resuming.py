@@ -4,7 +4,7 @@ import math
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 
 from cnaps.features.cache import digest
 from cnaps.features.disk_cache import cache_folder
-from cnaps.labelling.features import Item, in_batches
+from cnaps.labelling.file_cache import File, in_batches
 from cnaps.labelling.progress import with_progress
 from cnaps.labelling.queries import Queries
 from cnaps.labelling.rows import Labeller, Row
@@ -50,15 +50,15 @@ def label_all(queries: Queries, labeller: Labeller, journal: Journal, has_pile: 
     # The journal's identity covers neither the pile nor, in version 1, anything. Then the first batch tells.
     is_trusted, is_outdated = journal.is_verified and not has_pile, False
 
-    def is_current(batch: Sequence[Item], entries: list) -> bool:
+    def is_current(batch: list[File], entries: list) -> bool:
         nonlocal is_outdated
         rows = [Row(*entry) for entry in entries]
-        if [(row.path, row.content) for row in rows] != [(item.image.name, item.content) for item in batch]:
+        if [(row.path, row.content) for row in rows] != [(file.name, file.content) for file in batch]:
             return False
         is_outdated = not (is_trusted or replayed or all(map(_agree, rows, *labeller.each_batch([batch]))))
         return not is_outdated
 
-    def remaining() -> Iterator[list[Item]]:
+    def remaining() -> Iterator[list[File]]:
         nonlocal replayed
         for batch in in_batches(with_progress(queries, "labelling", len(queries)), labeller.batch_size):
             if journal.replay(len(batch), partial(is_current, batch)):

@@ -1,28 +1,31 @@
-"""Labelling queries a batch at a time, with a row for each."""
+"""A row for each query, and the table of those rows."""
 
+import csv
+import json
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import compress
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from cnaps.classifier import Classifier
 from cnaps.config.settings import Inference
 from cnaps.embedder import Embedder
-from cnaps.features.cache import FeatureCache
 from cnaps.labelling.examples import AnyClassifier, LabelledFiles, members
-from cnaps.labelling.features import FeatureReader, Item, Rows
+from cnaps.labelling.file_cache import File, FileCache
 from cnaps.prediction import Prediction
-from episodes.batches import UNKNOWN, one_ahead
+from cnaps.storage.spreadsheet import as_text, open_csv
+from episodes.batches import UNKNOWN
 from episodes.classes import Label
+from episodes.files import atomic_path
 from episodes.images import LazyImage
 
 NEAREST = 4
 # Re-adapting embeds the support set again for every batch, so its batches are large.
 _READAPT_BATCH = 256
+_DECIMALS = 6
 
 
 class Row(NamedTuple):
@@ -54,75 +57,27 @@ def nearest(features: Tensor, examples: Tensor, count: int = NEAREST) -> list[li
     return cosines.topk(min(count, len(examples))).indices.tolist()
 
 
-class Embedded(NamedTuple):
-    """The readable queries' features [n, d] and, if there is an early exit, those of its small pass."""
-
-    features: Tensor
-    small: Tensor | None = None
-
-    def under(self, embedder: Embedder, rows: Tensor) -> Tensor:
-        return (self.small if embedder.side and self.small is not None else self.features)[rows]
-
-
-class QueryReader:
-    """One classifier's features of files: its early exit's where they will do, and else the full ones."""
-
-    def __init__(self, classifier: Classifier, cache: FeatureCache, may_exit: bool) -> None:
-        task, self._exit = classifier.task, classifier.early_exit if may_exit else None
-        self.full = FeatureReader(task.embedder, cache)
-        self._first = FeatureReader(self._exit.task.embedder, cache) if self._exit else self.full
-
-    def start(self, items: Sequence[Item]) -> Callable[[], tuple[Rows, Rows]]:
-        """Begin to decode, and return what gives the features, and those of the small pass."""
-        decoded: dict[Item, Tensor] = {}
-        first = self._first.start(items, decoded)
-
-        def finish() -> tuple[Rows, Rows]:
-            rows = first()
-            if self._exit is None or not (readable := [item for item in items if not item.error]):
-                return rows, {}
-            stopped = set(
-                compress(readable, self._exit.answers(self.full.stacked(readable, rows))[1].tolist())
-            )
-            hard = [item for item in readable if item not in stopped]
-            return rows | self.full.start(hard, decoded)(), rows
-
-        return finish
-
-    def embedded(self, readable: Sequence[Item], rows: Rows, small: Rows) -> Embedded:
-        features = self.full.stacked(readable, rows)
-        return Embedded(features, self.full.stacked(readable, small) if small else None)
-
-
 class Labeller:
-    """Gives each query its row. Without `may_exit`, every query gets the full pass.
+    """Gives each query its row.
 
     Attributes:
-        stopped_early: How many queries the first classifier's early exit has answered.
+        columns: The fields of a row that mean something with these settings.
     """
 
     def __init__(
         self,
         classifier: AnyClassifier,
         inference: Inference,
-        unknown_rate: float,
-        cache: FeatureCache,
+        rate: float,
+        cache: FileCache,
         examples: LabelledFiles,
-        may_exit: bool = True,
     ) -> None:
         self._classifier, self._members, self._inference = classifier, members(classifier), inference
-        self._readers = [
-            QueryReader(each, cache, may_exit and inference.samples == 1) for each in self._members
-        ]
-        self.stopped_early = 0
-        self._rate = None if self._members[0].held_out.novelty is None else unknown_rate
-        self._of_no_class = {key for key, each in examples.by_content.items() if each.label == UNKNOWN}
-
-    def reuse_pile(self, contents: Sequence[str | None]) -> None:
-        """Spare the images that shaped the classifier a second pass, even without a cache."""
-        for member, reader in zip(self._members, self._readers, strict=True):
-            if (fitted := member.task.fitted) and fitted.examples.pile is not None:
-                reader.full.known = dict(zip(contents, fitted.examples.pile, strict=True))
+        self._cache, self._examples = cache, examples
+        self._rate = None if classifier.held_out.novelty is None else rate
+        self.batch_size = _READAPT_BATCH if inference.readapt else self._members[0].chunk_size
+        is_sampled = inference.samples > 1 or len(self._members) > 1
+        self.columns = [name for name in Row._fields[:-2] if is_sampled or name != "mutual_information"]
 
     def warn(self) -> None:
         """Say what the support set is too small for, or the saved classifier too old."""
@@ -133,72 +88,82 @@ class Labeller:
         except ValueError as reason:
             warnings.warn(f"The column unknown stays empty, since {reason}", stacklevel=2)
 
-    @property
-    def columns(self) -> list[str]:
-        """The fields of a row that mean something with these settings."""
-        sampled = self._inference.samples > 1 or len(self._members) > 1
-        return [name for name in Row._fields[:-2] if sampled or name != "mutual_information"]
-
-    @property
-    def batch_size(self) -> int:
-        return _READAPT_BATCH if self._inference.readapt else self._members[0].chunk_size
-
-    def each_batch(self, batches: Iterable[Sequence[Item]]) -> Iterator[list[Row]]:
-        """The rows of each batch. The next one is decoded while the networks run."""
-        started = ((batch, [reader.start(batch) for reader in self._readers]) for batch in batches)
-        return (self.rows(batch, [finish() for finish in reads]) for batch, reads in one_ahead(started))
-
-    def rows(self, batch: Sequence[Item], reads: list[tuple[Rows, Rows]]) -> list[Row]:
-        """`reads` holds what each model's reader gave."""
-        readable = [item for item in batch if item.error is None]
-        features = [each.embedded(readable, *read) for each, read in zip(self._readers, reads, strict=True)]
-        self.stopped_early += sum(row is reads[0][0][item] for item, row in reads[0][1].items())
-        answers = self._answered(readable, features) if readable else iter(())
-        return [
-            Row(item.image.name, error=item.error, content=item.content) if item.error else next(answers)
-            for item in batch
-        ]
-
-    def _predict(self, items: list[Item], features: list[Embedded]) -> Prediction:
-        inference = self._inference
-        if inference.samples > 1:
-            images = [item.image for item in items]
-            return self._classifier.predict(
-                images, inference.samples, inference.seed, readapt=inference.readapt
-            )
-        pairs = zip(self._members, features, strict=True)
-        return Prediction.mean(
-            [
-                each.predict_features(own.features)
-                if own.small is None
-                else each.predict_by(own.under, len(items))
-                for each, own in pairs
+    def each_batch(self, batches: Iterable[list[File]]) -> Iterator[list[Row]]:
+        for batch in self._cache.decoded(batches, [each.task.embedder for each in self._members]):
+            answers = self._answered([file for file in batch if not file.problem])
+            yield [
+                Row(f.name, error=f.problem, content=f.content) if f.problem else next(answers) for f in batch
             ]
-        )
 
-    def _answered(self, items: list[Item], features: list[Embedded]) -> Iterator[Row]:
-        prediction = self._predict(items, features)
+    def _answered(self, files: list[File]) -> Iterator[Row]:
+        inference, first_member = self._inference, self._members[0]
+        features = first_member.directions.new_empty(len(files), first_member.directions.shape[1])
+
+        def embed(is_first: bool, embedder: Embedder, rows: Tensor) -> Tensor:
+            found = self._cache.embed(embedder, [files[row] for row in rows])
+            if is_first:  # for the nearest examples. After an early exit, they are the small pass's
+                features[rows] = found
+            return found
+
+        if inference.samples > 1:
+            features = self._cache.embed(first_member.task.embedder, files)
+            prediction = self._classifier.predict(
+                files, inference.samples, inference.seed, readapt=inference.readapt
+            )
+        else:
+            prediction = Prediction.mean(
+                [m.predict_by(partial(embed, m is first_member), len(files)) for m in self._members]
+            )
         with warnings.catch_warnings(action="ignore"):
-            sets = prediction.sets(self._inference.coverage)
-        classes = prediction.classes
+            sets = prediction.sets(inference.coverage)
         order = prediction.log_probs.argsort(dim=1, descending=True, stable=True)[:, :2]
-        probs = prediction.probs.gather(1, order).tolist()
+        probs, classes = prediction.probs.gather(1, order).tolist(), prediction.classes
         novelty, information = (
             prediction.novelty.clamp(min=0).tolist(),
             prediction.mutual_information.tolist(),
         )
-        unknown = [None] * len(items) if self._rate is None else prediction.unknown(self._rate).tolist()
-        task = self._members[0].task
-        width, own = task.embedder.frozen.width, features[0].features
-        examples = (
-            own[:0]
-            if task.support is None or task.support.pixels is None
-            else self._members[0].example_features
-        )
-        rows = torch.tensor(nearest(own[:, :width], examples[:, :width]), dtype=torch.int64)
-        close = self._members[0].held_out.examples[rows].tolist()  # copies have no features of their own
-        for i, (item, (first, second)) in enumerate(zip(items, order.tolist(), strict=True)):
+        unknown = [None] * len(files) if self._rate is None else prediction.unknown(self._rate).tolist()
+        closest = self._nearest_examples(features)
+        for i, (file, (first, second)) in enumerate(zip(files, order.tolist(), strict=True)):
             top_two = (classes[first], probs[i][0], classes[second], probs[i][1])
+            example = self._examples.by_content.get(file.content)
+            is_unknown = (example is not None and example.label == UNKNOWN) or unknown[i]
             trust = (sets[i], novelty[i], information[i])
-            is_unknown = item.content in self._of_no_class or unknown[i]
-            yield Row(item.image.name, *top_two, *trust, None, is_unknown, item.content, close[i])
+            yield Row(file.name, *top_two, *trust, None, is_unknown, file.content, closest[i])
+
+    def _nearest_examples(self, features: Tensor) -> list[list[int]]:
+        """Their positions. Copies have no features of their own, and saved examples have no files."""
+        member = self._members[0]
+        positions, width = member.held_out.examples.tolist(), member.task.embedder.frozen.width
+        rows = [row for row, position in enumerate(positions) if position in self._examples.by_position]
+        found = nearest(features[:, :width], member.example_features[rows, :width])
+        return [[positions[rows[each]] for each in own] for own in found]
+
+
+def write_table(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
+    """Write the rows as they come, in the format that the suffix names. The file appears when it is whole."""
+    records = ([getattr(row, name) for name in columns] for row in rows)
+    with atomic_path(path) as partial:
+        if path.suffix.lower() == ".jsonl":
+            with partial.open("w", encoding="ascii", newline="\n") as lines:
+                for record in records:
+                    lines.write(json.dumps(dict(zip(columns, map(_rounded, record), strict=True))) + "\n")
+        else:
+            with open_csv(partial) as file:
+                writer = csv.writer(file)
+                writer.writerow(columns)
+                writer.writerows(map(_cell, record) for record in records)
+
+
+def _rounded(value: Any) -> Any:
+    return round(value, _DECIMALS) if isinstance(value, float) else value
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, float):
+        return f"{value:.{_DECIMALS}f}"
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list):
+        value = " | ".join(map(str, value))
+    return as_text(value) if isinstance(value, str) else value

@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 
 from cnaps.features.disk_cache import FILE, DiskCache
-from cnaps.labelling.features import FeatureReader
 
 PREDICT = "predict --support examples --query photos --out labels.csv --overwrite"
 
@@ -77,11 +76,11 @@ def test_corrections_embed_nothing_unless_the_adaptation_is_full(cnaps, embedded
     cnaps(PREDICT)
     Path("fixes.csv").write_text("path,label\nphotos/fox/0.png,fox\nphotos/fox/1.png,fox")
     again = PREDICT.replace("examples", "examples fixes.csv")
-    with monkeypatch.context() as patch:
-        patch.setattr(FeatureReader, "decode", None)
-        embedded.clear()
-        assert "The last 2 refit only the head" in cnaps(again)
-    assert not embedded
+    opened, read = [], Image.open
+    monkeypatch.setattr(Image, "open", lambda file, **more: opened.append(file.name) or read(file, **more))
+    embedded.clear()
+    assert "The last 2 refit only the head" in cnaps(again)
+    assert not embedded and {Path(name).stem for name in opened if "photos" in name} == {"0", "1"}
     assert [row["label"] for row in table("labels.csv") if "fox" in row["path"]] == ["fox", "fox"]
     cnaps(f"{again} --full_adaptation")
     assert sum(embedded) == 26 + 14

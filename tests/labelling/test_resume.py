@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from cnaps import Prediction
 from cnaps.labelling.resuming import open_journal
-from cnaps.labelling.rows import Labeller
 
 PREDICT = "predict --support examples --query photos --chunk_size 3"
 KILLED = """
@@ -19,7 +19,7 @@ from cnaps.features import disk_cache
 
 def dying(database, size=disk_cache._size, writes=[]):
     writes.append(1)
-    return os.kill(os.getpid(), signal.SIGKILL) if len(writes) == 4 else size(database)
+    return os.kill(os.getpid(), signal.SIGKILL) if len(writes) == 3 else size(database)
 
 disk_cache._size = dying
 main(sys.argv[1:])
@@ -31,15 +31,15 @@ def stop(cnaps, monkeypatch):
     """Runs a command that is interrupted after two batches."""
 
     def run(line):
-        batches, rows = iter(range(3)), Labeller.rows
+        batches, sets = iter(range(3)), Prediction.sets
 
-        def interrupted(*given):
-            if next(batches) == 2:
+        def interrupted(prediction, coverage):
+            if len(prediction) and next(batches) == 2:
                 raise KeyboardInterrupt
-            return rows(*given)
+            return sets(prediction, coverage)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Labeller, "rows", interrupted)
+            patch.setattr(Prediction, "sets", interrupted)
             assert "add --resume" in cnaps(line, status=130)
 
     return run

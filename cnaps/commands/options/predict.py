@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from cnaps.commands.options.shared import QuickMachine, Reading, Sampling
-from cnaps.config.settings import Inference, check_at_least
+from cnaps.config.settings import Inference
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +13,7 @@ class Source:
 
     Args:
         support: The labelled examples: class folders, label files or packed files. A later one's label wins.
-        classifier: A saved classifier, in place of the examples.
+        classifier: A saved classifier, in place of a model. It also learns the examples of any --support.
         model: A run, a model file or a shipped model, by default dinov2-small. Several make an ensemble.
         backbone: A folder that holds the backbone, if it isn't in the hub's cache.
         image_size: The side that images are resized to. By default the model's own.
@@ -43,21 +43,14 @@ class Source:
         self.check_sources()
         if "" in self.support + self.pile:
             raise ValueError("--support or --pile was given an empty name")
-        for name in (
-            "model",
-            "image_size",
-            "names",
-            "groups",
-            "steps",
-            "pile",
-            "full_adaptation",
-            "skip_corrupt",
-        ):
+        for name in ("model", "image_size", "names", "steps", "full_adaptation"):
             if self.classifier is not None and getattr(self, name):
-                raise ValueError(f"--{name} needs --support: a saved classifier is already adapted")
+                raise ValueError(f"--{name} doesn't go with --classifier: a saved one is already adapted")
+        if not self.support and (self.groups or self.skip_corrupt):
+            raise ValueError("--groups and --skip_corrupt need --support")
 
     def check_sources(self) -> None:
-        if bool(self.support) == (self.classifier is not None):
+        if not self.support and self.classifier is None:
             raise ValueError("give either --support with the labelled examples, or --classifier")
 
 
@@ -77,6 +70,8 @@ class Predict:
         independent: Keep the queries from shaping the classifier, as many do under three examples a class.
         unknown_rate: The share of images of known classes that may be called unknown.
         save: Also write the classifier to this .safetensors file.
+        save_examples: Keep what it needs to learn more: the examples' features and small grey copies.
+            Give false for a file that you share.
         resume: Go on from where the same command was stopped.
         overwrite: Replace output files that already exist.
     """
@@ -92,6 +87,7 @@ class Predict:
     independent: bool = False
     unknown_rate: float = 0.05
     save: str | None = None
+    save_examples: bool = True
     resume: bool = False
     overwrite: bool = False
 
@@ -105,7 +101,8 @@ class Predict:
             raise ValueError("--sort_as needs --sort_into")
         if "" in (self.truth, self.sort_into, self.overlays):
             raise ValueError("--truth, --sort_into and --overlays can't be empty")
-        check_at_least(0, self, "heat_maps")
+        if not self.save_examples and not self.save:
+            raise ValueError("--save_examples needs --save")
         if not 0 < self.unknown_rate < 1:
             raise ValueError(f"--unknown_rate must be between 0 and 1, such as 0.05, not {self.unknown_rate}")
 

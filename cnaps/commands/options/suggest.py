@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from cnaps.commands.options.predict import Predict, Source
 from cnaps.commands.options.shared import QuickMachine, Reading
-from cnaps.config.settings import check_at_least
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +27,6 @@ class Suggest:
     overwrite: bool = False
 
     def __post_init__(self) -> None:
-        check_at_least(0, self, "heat_maps")
         if not self.query:
             raise ValueError("--query needs the images to pick from")
         if self.out is None and self.gallery is None:
@@ -39,10 +37,9 @@ class Start(Source):
     __doc__ = Source.__doc__
 
     def check_sources(self) -> None:
-        if self.support or self.classifier is not None:
-            super().check_sources()
-        elif self.names or self.full_adaptation or self.steps or self.pile or self.groups:
-            raise ValueError("--names, --groups, --steps, --pile and --full_adaptation need --support")
+        adapts = self.names or self.full_adaptation or self.steps or self.pile
+        if adapts and not self.support and self.classifier is None:
+            raise ValueError("--names, --steps, --pile and --full_adaptation need --support")
         if len(self.model) > 1:
             raise ValueError("suggestions come from one model: give one --model")
 
