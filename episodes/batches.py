@@ -21,13 +21,12 @@ from episodes.collecting import list_images, read_labelled
 from episodes.errors import log
 from episodes.hints import Hints
 from episodes.images import LazyImage, is_encoded, read_image, rereadable, resize_image
+from episodes.naming import UNKNOWN
 from episodes.preprocessing import Normalised, Preprocessing, is_eight_bit, is_normalised
 from episodes.sources.memory import is_arrays, is_table
 
 Picture = str | os.PathLike[str] | Image.Image | LazyImage | bytes | IO[bytes]
 Images = Tensor | np.ndarray | Picture | Iterable[Picture | Tensor | np.ndarray] | Dataset[Any]
-# In a label file or as a folder's name, the label of an image that is of none of the classes.
-UNKNOWN = "_unknown"
 
 
 class LabelledBatch(NamedTuple):

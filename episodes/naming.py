@@ -10,6 +10,8 @@ from itertools import pairwise
 from episodes.errors import DataError, some_of
 from episodes.hints import Hints
 
+# In a label file or as a folder's name, the label of an image that is of none of the classes.
+UNKNOWN = "_unknown"
 SPLITS = ("train", "valid", "test")
 PLAIN_SPLITS = {name: name for name in SPLITS}
 PLAIN_SPLITS |= {"training": "train", "val": "valid", "validation": "valid", "testing": "test"}

@@ -1,6 +1,6 @@
 """The feature cache and its memory store. `Embedder.embed` is the one way from pixels through it.
 
-`DiskCache` is the disk store, and `FeatureReader` spares the decoding of files that the cache has seen.
+`DiskCache` is the disk store, and `FileCache` spares the decoding of files that the cache has seen.
 """
 
 import hashlib

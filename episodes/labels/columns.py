@@ -15,7 +15,7 @@ from episodes.errors import DataError, log, some_of
 from episodes.finding import has_image_suffix
 from episodes.hints import Hints
 from episodes.labels.table import NoLabels, Table, text_of
-from episodes.naming import as_seen, is_masks, is_unlabelled, split_named
+from episodes.naming import UNKNOWN, as_seen, is_masks, is_unlabelled, split_named
 
 # Names without case or punctuation. An earlier line wins, and two of one line are ambiguous.
 _PATHS = [
@@ -268,7 +268,18 @@ def _labels(table: Table, column: str, hints: Hints) -> list[str]:
             )
     if blanks := some_of(list(filter(NO_VALUE.fullmatch, classes))):
         log.warning(f"{table.where}: {blanks} is read as a class; for no label, leave the cell empty")
+    if column == "label" and {"runner_up", "prediction_set", "unknown"} <= table.columns.keys():
+        rows = zip(
+            labels, *(table.columns[name] for name in (column, "prediction_set", "unknown")), strict=True
+        )
+        return [UNKNOWN if _is_called_unknown(*cells) else label for label, *cells in rows]
     return labels
+
+
+def _is_called_unknown(label: Any, plausible: Any, unknown: Any) -> bool:
+    """For a row of our predictions. Its set starts with the predicted label, which shows a correction."""
+    listed = " | ".join(map(text_of, plausible)) if isinstance(plausible, list) else text_of(plausible)
+    return text_of(unknown).lower() == "true" and f"{listed} | ".startswith(f"{text_of(label)} | ")
 
 
 def _joined_labels(label: str, classes: Collection[str], column: str) -> list[str]:

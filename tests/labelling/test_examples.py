@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -197,3 +198,14 @@ def test_a_query_with_two_true_labels_is_named(cnaps, caplog):
     shutil.copy("photos/dog/0.png", "truth/dog")
     cnaps("predict --support examples --query photos --truth truth")
     assert "truth/cat/twin.png is cat" in caplog.text and "truth/dog/twin.png is dog" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["labels.csv", "labels.jsonl"])
+def test_predictions_teach_no_unknown_row_unless_its_label_was_corrected(project, cnaps, name):
+    cnaps(f"predict --support examples --query photos --out {name} --unknown_rate 0.2")
+    text = Path(name).read_text()
+    known = text.count("false")
+    assert known < 16 and f"to {known} examples of 3 classes" in cnaps(f"predict --support {name}")
+    Path(name).write_text(re.sub(r'(fox/0.png(,|", "label": "))\w+', r"\1fox", text))
+    assert f"to {known + 1} examples of 4 classes" in cnaps(f"predict --support {name}")
+    assert project.adapt(name).classes == ["cat", "dog", "emu", "fox"]
