@@ -44,9 +44,9 @@ class RandomFeatureHead(Head):
 
     def fit(self, features: Tensor, targets: Tensor) -> Values:
         values = self._kernel(features)
-        waves = _waves(values, features)
-        ridge = Ridge.of(waves, values["noise"], intercept=False)
-        covariance = torch.eye(waves.shape[1]).to(waves) - ridge.weights(waves)
+        mapped = _fourier_features(values, features)
+        ridge = Ridge.of(mapped, values["noise"], intercept=False)
+        covariance = torch.eye(mapped.shape[1]).to(mapped) - ridge.weights(mapped)
         return values | {"mean": ridge.weights(targets - 1 / targets.shape[1]), "covariance": covariance}
 
     @staticmethod
@@ -55,7 +55,14 @@ class RandomFeatureHead(Head):
 
     @staticmethod
     def novelty(values: Values, features: Tensor) -> Tensor:
-        return _moments(values, features)[1]
+        # The threshold for unknowns was set without the pile, so novelty reads the values from before it.
+        plain = {name: values.get(f"plain_{name}", value) for name, value in values.items()}
+        return _moments(plain, features)[1]
+
+    def fit_with_pile(self, features: Tensor, targets: Tensor, pile: Tensor, temperature: float) -> Values:
+        plain = self.fit(features, targets)
+        kept = {f"plain_{name}": plain[name] for name in ("centre", "length", "covariance")}
+        return super().fit_with_pile(features, targets, pile, temperature) | kept
 
     def held_out_logits(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
         return _mean_field(*self._left_out(features, targets, groups))
@@ -68,9 +75,8 @@ class RandomFeatureHead(Head):
     ) -> tuple[Values, Tensor, Tensor]:
         """Held-out means [N, way] and variances [N], with the kernel held as it is for all images."""
         values, labels = self._kernel(features), targets - 1 / targets.shape[1]
-        left_out = Ridge.of(_waves(values, features), values["noise"], intercept=False).left_out(
-            labels, groups
-        )
+        ridge = Ridge.of(_fourier_features(values, features), values["noise"], intercept=False)
+        left_out = ridge.left_out(labels, groups)
         return values, labels - left_out.residuals, left_out.variances - values["noise"]
 
     def _kernel(self, features: Tensor) -> Values:
@@ -90,7 +96,7 @@ class RandomFeatureHead(Head):
         }
 
 
-def _waves(values: Values, features: Tensor) -> Tensor:
+def _fourier_features(values: Values, features: Tensor) -> Tensor:
     """[N, D], whose dot products approximate exp(−‖x − y‖² / 2 length²) on the unit features."""
     angles = (F.normalize(features) - values["centre"]) / values["length"] @ values["frequencies"]
     return (angles + values["phases"]).cos() * math.sqrt(2 / len(values["phases"]))
@@ -98,8 +104,8 @@ def _waves(values: Values, features: Tensor) -> Tensor:
 
 def _moments(values: Values, features: Tensor) -> tuple[Tensor, Tensor]:
     """The predictive means [Q, way] and variances [Q]."""
-    waves = _waves(values, features)
-    return waves @ values["mean"], (waves @ values["covariance"] * waves).sum(1).clamp(min=0)
+    mapped = _fourier_features(values, features)
+    return mapped @ values["mean"], (mapped @ values["covariance"] * mapped).sum(1).clamp(min=0)
 
 
 def _mean_field(values: Values, means: Tensor, variances: Tensor) -> Tensor:
