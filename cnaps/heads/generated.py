@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cnaps.heads.base import Head, Values, class_means
-from cnaps.heads.ridge import RidgeBasedHead
+from cnaps.heads.ridge import RidgeHead
 
 
 class LinearClassifierAdaptationNetwork(Head):
@@ -44,11 +44,12 @@ class LinearClassifierAdaptationNetwork(Head):
         return {"weight": weight, "bias": bias}
 
 
-class WhitenedLinearHead(RidgeBasedHead):
+class WhitenedLinearHead(RidgeHead):
     """Generates the head from whitened class means. Untrained, it equals the ridge head."""
 
     name = "linear"
     merges_copies = True
+    held_out_logits = Head.held_out_logits  # the ridge's closed form knows nothing of the network
     _HIDDEN = 32
 
     def __init__(self, width: int) -> None:

@@ -58,12 +58,8 @@ class AnilHead(Head):
         if start not in ("zeros", "prototypes"):
             raise ValueError(f"unknown start {start!r}: choose from zeros, prototypes")
         super().__init__(width)
-        self.steps, self.learning_rate, self.start, self.first_order = (
-            steps,
-            learning_rate,
-            start,
-            first_order,
-        )
+        self.steps, self.learning_rate = steps, learning_rate
+        self.start, self.first_order = start, first_order
         self.log_scale = nn.Parameter(torch.tensor(math.log(scale)))
 
     def fit(self, features: Tensor, targets: Tensor) -> Values:

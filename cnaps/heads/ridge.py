@@ -39,10 +39,10 @@ class RidgeRegression(nn.Module):
         return (self.log_scale + self.scale_by_shot * targets.sum(0).mean().log()).exp()
 
 
-class RidgeBasedHead(Head):
-    """Linear in the unit-length features. A subclass makes its `layer` from the ridge solution."""
+class RidgeHead(Head):
+    """Linear in the unit-length features. The whitened class means are the weights."""
 
-    listed = False
+    name = "ridge"
     _ratio: Tensor | None = None
 
     def __init__(self, width: int) -> None:
@@ -51,10 +51,11 @@ class RidgeBasedHead(Head):
 
     def layer(self, means: Tensor, centre: Tensor, targets: Tensor) -> Values:
         """From the whitened class means [way, d], the unit features' mean [d], and the labels [N, way]."""
-        raise NotImplementedError
+        weight = self.ridge.scale(targets) * means
+        return {"weight": weight, "bias": -weight @ centre}
 
     def for_task(self, examples: Examples) -> Self:
-        """It keeps the support set's κ, since `fit` knows nothing of groups."""
+        """It keeps the support set's variance ratio κ, since `fit` knows nothing of groups."""
         features, targets = examples.features, examples.targets
         if len(targets.sum(0).unique()) == 1 or examples.groups is None:
             return self
@@ -65,11 +66,16 @@ class RidgeBasedHead(Head):
 
     def fit(self, features: Tensor, targets: Tensor) -> Values:
         ridge, centre = self.ridge.solved(features)
-        return self._fair(ridge.weights(targets - targets.mean(0)), centre, features, targets)
+        return self._balanced_layer(ridge.weights(targets - targets.mean(0)), centre, features, targets)
 
     @staticmethod
     def logits(values: Values, features: Tensor) -> Tensor:
         return Head.logits(values, F.normalize(features))
+
+    def held_out_logits(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
+        """In closed form, with s held at its value for all examples."""
+        scores = self._held_out(features, targets, groups)[0]
+        return self.ridge.scale(targets) * (scores + self._shift(features, targets))
 
     def gains_from_pile(self, targets: Tensor) -> bool:
         return has_few_shots(targets)
@@ -79,9 +85,9 @@ class RidgeBasedHead(Head):
         guesses = self.logits(self.fit(features, targets), pile).argmax(1)
         together, labels = F.normalize(torch.cat([features, pile])) - centre, targets - targets.mean(0)
         weights = smoothed_ridge(lambda: [together], labels, targets, guesses, ridge.solver.noise)
-        return self._fair(weights, centre, features, targets)
+        return self._balanced_layer(weights, centre, features, targets)
 
-    def _fair(self, weights: Tensor, centre: Tensor, features: Tensor, targets: Tensor) -> Values:
+    def _balanced_layer(self, weights: Tensor, centre: Tensor, features: Tensor, targets: Tensor) -> Values:
         layer, shift = self.layer(weights.T, centre, targets), self._shift(features, targets)
         return layer | {"bias": layer["bias"] + self.ridge.scale(targets) * shift}
 
@@ -108,18 +114,3 @@ class RidgeBasedHead(Head):
             return scores - remaining / remaining.sum(1, keepdim=True), scores.new_zeros(())
         ratio = variance_ratio(scores[held].detach(), targets[held], remaining[held])
         return at_full_size(scores, targets, remaining, targets.sum(0), ratio) - targets.mean(0), ratio
-
-
-class RidgeHead(RidgeBasedHead):
-    """The whitened class means are the weights."""
-
-    name = "ridge"
-
-    def layer(self, means: Tensor, centre: Tensor, targets: Tensor) -> Values:
-        weight = self.ridge.scale(targets) * means
-        return {"weight": weight, "bias": -weight @ centre}
-
-    def held_out_logits(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
-        """In closed form, with s held at its value for all examples."""
-        scores = self._held_out(features, targets, groups)[0]
-        return self.ridge.scale(targets) * (scores + self._shift(features, targets))

@@ -22,12 +22,8 @@ def fit_regression(
 
     way = max(values.shape[1] for values in logits)
     counts = torch.tensor([len(true) for true in columns])
-    padded = torch.cat(
-        [
-            F.pad(values - values.amax(1, keepdim=True), (0, way - values.shape[1]), value=-1e9)
-            for values in logits
-        ]
-    )
+    shifted = (values - values.amax(1, keepdim=True) for values in logits)
+    padded = torch.cat([F.pad(values, (0, way - values.shape[1]), value=-1e9) for values in shifted])
     true, shares = torch.cat(list(columns)), (1 / counts / len(counts)).repeat_interleave(counts)
 
     coefficients = inputs.new_zeros(inputs.shape[1] + 1, requires_grad=True)
@@ -36,10 +32,10 @@ def fit_regression(
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        log_temperatures = (
-            (standard @ coefficients[1:] + coefficients[0]).clamp(-5, 5).repeat_interleave(counts)
+        temperatures = (standard @ coefficients[1:] + coefficients[0]).clamp(-5, 5).exp()
+        nll = F.cross_entropy(
+            padded / temperatures.repeat_interleave(counts)[:, None], true, reduction="none"
         )
-        nll = F.cross_entropy(padded / log_temperatures.exp()[:, None], true, reduction="none")
         total = (shares * nll).sum() + _WEIGHT_DECAY * coefficients.square().sum()
         total.backward()
         return total
