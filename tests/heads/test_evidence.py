@@ -12,7 +12,7 @@ from cnaps.heads import groups as class_sizes
 from cnaps.heads import kernels as gp
 from cnaps.heads.kernels import Kernels
 from cnaps.heads.pile import smoothed_ridge
-from cnaps.heads.solver import Ridge
+from cnaps.heads.solver import Ridge, Solver
 from tests.commands.test_export import assert_matches
 from tests.networks.helpers import LABELS, backbone, build, close, differ, images, normal, shaken
 
@@ -31,27 +31,49 @@ def three_views(targets, seed=0):
     return views
 
 
-def slow_cost(values, kernels, prior):
+def slow_cost(values, kernels, prior, trust):
     """Minus the log marginal likelihood at its best scale, and minus the log prior, up to a constant."""
     images, way = kernels.targets.shape
     mixed = sum(w * gram for w, gram in zip(values.softmax(0), kernels.grams, strict=True))
     matrix, labels = mixed + NOISE * torch.eye(images), kernels.centred_targets
     fit = torch.trace(labels.T @ matrix.inverse() @ labels)
-    return (way - 1) / 2 * ((images - 1) * fit.log() + matrix.logdet()) + (values - prior).square().sum() / 2
+    cost = (way - 1) / 2 * ((images - 1) * fit.log() + matrix.logdet())
+    return trust * cost + (values - prior).square().sum() / 2
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_weights_maximise_the_marginal_likelihood(seed):
+@pytest.mark.parametrize(("seed", "trust"), [(0, 1.0), (1, 1.0), (2, 0.4)])
+def test_the_weights_maximise_the_marginal_likelihood(seed, trust):
     targets, prior = one_hot((4, 3, 5)), torch.tensor([1.0, 0, 0], dtype=torch.float64)
     kernels, best = Kernels.of(three_views(targets, seed), targets), prior.clone().requires_grad_()
     optimiser = torch.optim.Adam([best], 0.05)
     for _ in range(300):
         optimiser.zero_grad()
-        slow_cost(best, kernels, prior).backward()
+        slow_cost(best, kernels, prior, trust).backward()
         optimiser.step()
-    weights = gp.weigh(kernels, prior, NOISE, torch.ones((), dtype=torch.float64))
+    weights = gp.weigh(kernels, prior, NOISE, NOISE.new_tensor(trust))
     torch.testing.assert_close(weights, best.detach().softmax(0), atol=0.02, rtol=0)
     assert weights.argmax() == 1
+
+
+def test_the_evidence_and_the_margin_are_those_of_a_process_with_a_constant_term():
+    targets = one_hot((4, 3, 2))
+    kernels = Kernels.of(three_views(targets)[1:2], targets)
+    gram, labels = kernels.grams[0], kernels.centred_targets
+    solver, matrix = Solver(gram, NOISE), gram + NOISE * torch.eye(9)
+    contrasts = torch.linalg.svd(torch.ones(1, 9).double()).Vh[
+        1:
+    ]  # the eight directions that centring leaves
+    reduced, seen = contrasts @ matrix @ contrasts.T, contrasts @ labels
+    fit = torch.trace(seen.T @ reduced.inverse() @ seen) / seen.square().sum()
+    close(solver.log_evidence(labels), -(fit.log() + reduced.logdet() / 8) / 2)
+
+    own = []
+    for image, others in enumerate(~torch.eye(9, dtype=torch.bool)):
+        system = F.pad(matrix[others][:, others], (0, 1, 0, 1), value=1)
+        system[-1, -1] = 0
+        scores = (F.pad(gram[image, others], (0, 1), value=1) @ system.inverse())[:-1] @ targets[others]
+        own.append((10 * scores).softmax(0) @ targets[image])
+    close(gp.held_out_margin(solver, kernels), torch.stack(own).mean())
 
 
 def test_one_shot_keeps_the_prior():
@@ -66,6 +88,27 @@ def head(tiny_resnet):
     for seed, directions in enumerate(head.nuisances.buffers()):
         directions.copy_(0.1 * normal(*directions.shape, seed=seed))
     return head
+
+
+def test_the_hyperparameters_are_linear_in_the_amount_of_film_the_size_and_z(head):
+    targets, z = one_hot((2, 8)), normal(64)
+    kernels = Kernels.of([normal(10, 5, seed=v) for v in range(len(head.views))], targets)
+    size = torch.tensor([1 / 4, 1 / 2, 2 / 2**0.5], dtype=torch.float64) - 0.5  # the geometric mean shot is 4
+    values = (
+        head.prior[0] + z @ head.from_z[0] + 0.5 * (head.prior[1] + z @ head.from_z[1]) + size @ head.by_size
+    )
+    noise, trust, scale = values[-4:-1].exp()
+    fitted = head.fit_hyperparameters(kernels, z, 0.5, targets.sum(0))
+    close(fitted[:3], (gp.weigh(kernels, values[:-4], noise, trust), noise, scale))
+
+
+def test_each_view_has_its_weights_share_of_the_kernel_whatever_its_scale(head):
+    features = normal(6, head.width) * torch.linspace(0.1, 3, head.width)
+    for directions in head.nuisances.buffers():
+        directions.zero_()
+    kernel = head.for_task(Examples(features, one_hot((3, 3)))).kernel
+    spreads = [view.var(0, correction=0).sum() for view in split_views(features, head.views)]
+    close(kernel.gains * torch.stack(spreads), kernel.weights)
 
 
 def slow_scores(ridge, support, targets, query):
@@ -134,20 +177,26 @@ def test_the_offsets_put_each_boundary_midway_and_held_out_scores_are_those_of_a
     close(class_sizes.at_full_size(held_out, own, counts - own, counts, ratio).diagonal(), scores.diagonal())
 
 
-def test_the_pile_deforms_the_kernel_by_its_graph():
-    targets, features = one_hot((1, 1, 1)), normal(20, 30)
-    features, guesses = features - features[:3].mean(0), torch.arange(17) % 3
-    columns, gram = torch.cat([torch.arange(3), guesses]), features @ features.T
-    gram, edges = gram / gram.diagonal()[:3].mean(), torch.zeros(20, 20).double()
-    for i in range(20):
+@pytest.mark.parametrize(("shot", "pile", "fading"), [(1, 17, 17 / 30), (2, 60, 45 / 60)])
+def test_the_pile_deforms_the_kernel_by_its_graph(shot, pile, fading):
+    """Its strength fades below ten images a class, and stops growing at fifteen."""
+    count, total = 3 * shot, 3 * shot + pile
+    targets, features = one_hot((shot,) * 3), normal(total, 30)
+    features, guesses = features - features[:count].mean(0), torch.arange(pile) % 3
+    columns, gram = torch.cat([targets.argmax(1), guesses]), features @ features.T
+    gram, edges = gram / gram.diagonal()[:count].mean(), torch.zeros(total, total).double()
+    for i in range(total):
         for j in F.cosine_similarity(features[i], features).argsort(descending=True)[1:5]:
-            edges[[i, j], [j, i]] += 0.5 * (min(i, j) >= 3 or columns[i] == columns[j])
-    laplacian = (edges.sum(1).diag() - edges) * 2 / 4 * 17 / 30  # faded, under ten images a class
-    kernel = gram - gram @ torch.inverse(torch.eye(20) + laplacian @ gram) @ laplacian @ gram
-    kernel, labels = kernel / kernel.diagonal()[:3].mean(), targets - 1 / 3
-    noise = NOISE * features[:3].square().sum(1).mean()
+            edges[[i, j], [j, i]] += 0.5 * (min(i, j) >= count or columns[i] == columns[j])
+    laplacian = (edges.sum(1).diag() - edges) * 2 / 4 * fading / shot**2
+    kernel = gram - gram @ torch.inverse(torch.eye(total) + laplacian @ gram) @ laplacian @ gram
+    kernel, labels = kernel / kernel.diagonal()[:count].mean(), targets - 1 / 3
+    noise = NOISE * features[:count].square().sum(1).mean()
     weights = smoothed_ridge(lambda: features.split(7, 1), labels, targets, guesses, noise)
-    close(features @ weights, kernel[:, :3] @ torch.inverse(kernel[:3, :3] + NOISE * torch.eye(3)) @ labels)
+    close(
+        features @ weights,
+        kernel[:, :count] @ torch.inverse(kernel[:count, :count] + NOISE * torch.eye(count)) @ labels,
+    )
 
 
 def test_a_huge_support_set_keeps_the_heaviest_views(head, monkeypatch):
@@ -174,7 +223,7 @@ def test_the_labels_reach_z_and_z_reaches_film_and_the_views(tiny_resnet):
     model = build(tiny_resnet, **ADAPTING | {"amounts": (1,)})
     first, second = (model.condition(images(6), labels) for labels in (LABELS, sorted(LABELS)))
     assert differ(first.z, second.z) and differ(first.film[0][0][0], second.film[0][0][0])
-    weights = first.support.head.kernel.weights
+    weights = first.fitted.head.kernel.weights
     assert torch.autograd.grad(weights[0], model.head.from_z)[0].any()
 
 

@@ -11,7 +11,7 @@ from cnaps.examples import Examples
 from cnaps.features.views import split_views, views_of
 from cnaps.heads import EvidenceHead, GaussianHead, RandomFeatureHead
 from cnaps.heads.gaussian import predictive_variance
-from cnaps.heads.novelty import class_directions, held_out_novelty
+from cnaps.heads.novelty import class_directions, held_out_cosine_novelty
 from tests.commands.test_export import assert_matches
 from tests.heads.test_formulas import task
 from tests.networks.helpers import LABELS, backbone, build, close, differ, images, normal, shaken
@@ -80,7 +80,7 @@ def test_the_gp_head_is_gaussian_process_regression(given, shots, nuisances):
         (
             head.ridge.held_out_logits(support, targets),
             held_variances,
-            held_out_novelty(support, targets),
+            held_out_cosine_novelty(support, targets),
             head.held_out_logits(support, targets),
             head.held_out_novelty(support.clone(), targets),
         ),
@@ -120,7 +120,9 @@ def test_a_large_support_set_conditions_the_variance_on_a_few_images_of_each_cla
     for i, novelty in enumerate(head.held_out_novelty(support, targets)):
         others = kept & (torch.arange(len(kept)) != i)
         variance = slow_process(head.ridge, support[others], targets[others], support[i, None])[1][0]
-        close(novelty, (variance * held_out_novelty(support, targets)[i] / means[i].max().exp()).sqrt())
+        close(
+            novelty, (variance * held_out_cosine_novelty(support, targets)[i] / means[i].max().exp()).sqrt()
+        )
 
 
 def slow_random_features(head, whole, support, targets, query):

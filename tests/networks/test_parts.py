@@ -23,6 +23,7 @@ from cnaps import (
 from cnaps.backbones.base import Film
 from cnaps.compute.chunks import Chunks
 from cnaps.embedder import Embedder
+from cnaps.networks import CompactFilmNetwork
 from cnaps.networks.task_norm import TaskNorm
 from tests.networks.helpers import backbone, close, images, normal, shaken
 
@@ -113,6 +114,18 @@ def test_folded_film_equals_film_after_each_norm(request, folder):
     before, output = frozen(images(2)), explicit(images(2))
     close(frozen(images(2), film), getattr(output, "pooler_output", output))
     close(frozen(images(2)), before)
+
+
+def test_compact_film_is_a_shared_term_plus_a_network_of_z_with_shifts_in_units_of_the_norm(tiny_resnet):
+    frozen, z = backbone(tiny_resnet).double(), normal(64)
+    weights = [weight for stage in frozen.film_weights() for weight in stage]
+    for seed, weight in enumerate(weights):
+        weight.data = normal(len(weight), seed=seed)
+    network = shaken(CompactFilmNetwork(frozen).double())
+    gamma, beta = (network.offset + network.output.weight @ F.gelu(network.hidden[0](z))).chunk(2)
+    units = torch.cat([weight.abs().mean().repeat(len(weight)) for weight in weights])
+    films = [film for stage in network(z) for film in stage]
+    close([torch.cat(values) for values in zip(*films, strict=True)], [1 + gamma, units * beta])
 
 
 @pytest.mark.parametrize("name", ["resnet10t", "resnetblur18", "resnetrs50", "resnet50_gn", "silu"])

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from cnaps.heads.novelty import class_directions, held_out_novelty, novelty
+from cnaps.heads.novelty import class_directions, cosine_novelty, held_out_cosine_novelty
 from cnaps.uncertainty.held_out import HeldOut
 
 
@@ -19,8 +19,8 @@ def test_held_out_novelty_is_that_of_a_support_set_without_the_group(groups):
     for image in range(9):
         others = groups != groups[image]
         remaining = targets[others][:, targets[others].sum(0) > 0]
-        expected.append(novelty(class_directions(features[others], remaining), features[image, None]))
-    torch.testing.assert_close(held_out_novelty(features, targets, groups), torch.cat(expected))
+        expected.append(cosine_novelty(class_directions(features[others], remaining), features[image, None]))
+    torch.testing.assert_close(held_out_cosine_novelty(features, targets, groups), torch.cat(expected))
 
 
 @pytest.mark.parametrize("size, rate", [(50, 0.05), (50, 0.2), (10, 0.05), (30, 0.01)])

@@ -1,5 +1,6 @@
 """The variational `z_G` and SWAG, against their formulas and through training, saving and sampling."""
 
+import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,7 +37,13 @@ def test_z_is_the_mean_except_in_training_and_in_samples(variational):
     posterior = variational.set_encoder.posterior(variational.support_set(SUPPORT, LABELS))
     task = variational.condition(SUPPORT, LABELS)
     close(task.z, posterior.mean)
-    drawn = torch.stack([task.redrawing(Draw(0, n, 1.0)).condition(SUPPORT, LABELS).z for n in range(12)])
+    sample = copy.deepcopy(variational)
+
+    def draw(number):
+        sample.set_encoder.fix(sample, Draw(0, number, 1.0))
+        return sample.condition(SUPPORT, LABELS).z
+
+    drawn = torch.stack(list(map(draw, range(12))))
     standard = (drawn - posterior.mean) / posterior.stddev
     assert abs(standard.mean()) < 0.15 and abs(standard.std() - 1) < 0.1
     assert differ(variational.train().condition(SUPPORT, LABELS).z, posterior.mean)
@@ -54,7 +61,7 @@ def test_sampling_is_seeded_and_ignores_the_other_queries(variational, tmp_path)
     assert classifier.update(images(1, 2), [7]).predict(QUERY, 3, 1).probs.shape == (3, 4)
 
     variational.float().adapt(SUPPORT, LABELS).save(tmp_path / "file")
-    with pytest.raises(ValueError, match="needs the support set"):
+    with pytest.raises(ValueError, match="needs the support images"):
         Classifier.load(tmp_path / "file").predict(QUERY, 3)
 
 
