@@ -32,7 +32,7 @@ def prior_loss(logits: Tensor, film_scores: Tensor, true: Tensor) -> Tensor:
 def temper(model: CNAPs, domains: Sequence[Domain], rng: np.random.Generator) -> None:
     """Move the priors towards the frozen final features, as far as that helps these validation domains.
 
-    The training domains flatter FiLM and the early views. So the final view's log prior weight gains
+    The training domains overrate FiLM and the early views. So the final view's log prior weight gains
     boost / √shot, chosen at one shot, and FiLM's score then loses a penalty, chosen at one and five shots.
     """
     head = evidence_head(model)

@@ -24,7 +24,7 @@ from episodes.outputs import Outputs, is_ours, locked
 logger = logging.getLogger("cnaps")
 
 SPLITS_FILE, LOG_FILE, EVENTS_FILE = "splits.json", "log.jsonl", "events.out.tfevents.cnaps"
-# In the order of writing: the checkpoint vouches for the files that follow it.
+# In the order of writing: the checkpoint marks the folder as a run's.
 FILES = (CHECKPOINT_FILE, LOG_FILE, CONFIG_FILE, SPLITS_FILE, EVENTS_FILE, MODEL_FILE)
 
 

@@ -53,7 +53,7 @@ class Stage:
 
 
 class FilmStage(Stage):
-    """Trains FiLM alone. The head stays as it starts, so FiLM can't rely on priors that flatter it."""
+    """Trains FiLM alone. The head stays untrained, so that its priors can't make up for poor FiLM."""
 
     def trains(self, parameter: str) -> bool:
         return not parameter.startswith(PRIORS)

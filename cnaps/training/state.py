@@ -16,7 +16,7 @@ from cnaps.storage.models import MODEL_FILE, trained_state
 from cnaps.training import identity
 from cnaps.training.callbacks import Callback, Run
 from cnaps.training.checkpoint import Checkpoint, Progress
-from cnaps.training.choices import Choices
+from cnaps.training.recipe_parts import RecipeParts
 from cnaps.training.run import LOG_FILE, RunFolder
 from cnaps.training.stages import Stage, planned_stages
 from cnaps.training.stream import possible_steps, seeded
@@ -48,8 +48,8 @@ class RunState(Run):
         self.model, self.recipe, self.files = model, recipe, files
         self._seeded = partial(seeded, next(model.parameters()).device, recipe.seed)
         with self._seeded(0, "recipe"):
-            self.choices = Choices.of(recipe, callbacks)
-        self.choices.loss.to(next(model.parameters()))
+            self.parts = RecipeParts.of(recipe, callbacks)
+        self.parts.loss.to(next(model.parameters()))
         self.episodes = episodes if isinstance(episodes, Episodes) else each_episode(episodes)
         self._given, self.valid = episodes, None if valid is None else finite_tasks(valid)
         if recipe.patience and recipe.steps and valid is None:
@@ -72,18 +72,18 @@ class RunState(Run):
 
     def begin(self, unfrozen: list[str], settings: Mapping[str, Any], notes: Mapping[str, str]) -> list[str]:
         """Load the checkpoint, or write the first one. Returns what was repaired in the data since then."""
-        model, files, choices, weights = self.model, self.files, self.choices, self.weights()
+        model, files, parts, weights = self.model, self.files, self.parts, self.weights()
         if not files.resumes:
             identity.check_loadable(model)
-        given = choices.settings, settings, weights, self._given, self.valid
+        given = parts.settings, settings, weights, self._given, self.valid
         now = ranks.from_first(lambda: identity.of_run(model, *given))
         # Every process starts from rank 0's weights, whatever seeded its own.
         first = Checkpoint(Progress(), now, weights, {}, self._part_states())
         saved = self.checkpoint = ranks.from_first(files.read if files.resumes else lambda: first)
         repairs = identity.check_resume(saved, now, self.folder)
-        if lacking := saved.states.keys() - {"optimiser", "loss", *choices.callbacks}:
+        if lacking := saved.states.keys() - {"optimiser", "loss", *parts.callbacks}:
             raise ValueError(f"{self.folder} was started with the callback {min(lacking)}: give it again")
-        if "training_noise" not in saved.identity["settings"]:  # it began without noise or batch statistics
+        if "training_noise" not in saved.identity["settings"]:  # an older run goes on as it began
             model.trains_with_noise = False
             model.backbone.pretrained |= bool(running_statistics(model).keys() - saved.weights.keys())
         saved.identity, saved.unreadable = now | {"settings": saved.identity["settings"]}, False
@@ -98,17 +98,17 @@ class RunState(Run):
         self.updaters = {stage.steps: self._new_updater(stage, own_rates) for stage in self.stages}
         with damage_blamed_on(files.place / CHECKPOINT_FILE):
             model.load_state_dict({name: saved.weights[name] for name in self.weights()}, strict=False)
-            choices.loss.load_state_dict(saved.states.get("loss", {}))
+            parts.loss.load_state_dict(saved.states.get("loss", {}))
             if updater := self._last_updater():
                 updater.load_state_dict(saved.states["optimiser"])
-        for name, callback in choices.callbacks.items():
+        for name, callback in parts.callbacks.items():
             if files.resumes and name in saved.states:
                 callback.load_state_dict(saved.states[name])
         ranks.from_first(lambda: files.begin(saved, notes, bool(repairs), self.recipe.tensorboard))
         return repairs
 
     def tell(self, hook: str, *details: Any) -> None:
-        for name, callback in self.choices.callbacks.items():
+        for name, callback in self.parts.callbacks.items():
             with self._seeded(self.step, f"{hook} {ascii(name)}"):
                 getattr(callback, hook)(self, *details)
 
@@ -145,17 +145,17 @@ class RunState(Run):
 
     def _new_updater(self, stage: Stage, own_rates: dict[str, float]) -> Updater:
         trained = {}
-        for prefix, module in (("", self.model), ("the loss's ", self.choices.loss)):
+        for prefix, module in (("", self.model), ("the loss's ", self.parts.loss)):
             for name, rate in learning_rates(module, self.recipe).items():
                 if stage.trains(name):
                     trained[prefix + name] = module.get_parameter(name), own_rates.get(prefix + name, rate)
-        return Updater(trained, self.choices.optimiser, self.recipe)
+        return Updater(trained, self.parts.optimiser, self.recipe)
 
     def _last_updater(self) -> Updater | None:
         return next((updater for steps, updater in self.updaters.items() if self.step - 1 in steps), None)
 
     def _part_states(self) -> dict[str, Any]:
-        parts = self.choices.callbacks | {"loss": self.choices.loss, "optimiser": self._last_updater()}
+        parts = self.parts.callbacks | {"loss": self.parts.loss, "optimiser": self._last_updater()}
         return {
             name: state for name, part in parts.items() if part is not None and (state := part.state_dict())
         }

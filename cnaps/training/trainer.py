@@ -25,14 +25,13 @@ from cnaps.networks.compact_film import SharedFilm
 from cnaps.storage.models import MODEL_FILE
 from cnaps.training.calibration import calibrate
 from cnaps.training.callbacks import Callback
-from cnaps.training.divergence import Diverged, DivergenceCheck
 from cnaps.training.episodic_step import episodic_step
 from cnaps.training.run import claimed
 from cnaps.training.stages import Stage
 from cnaps.training.state import RunState
 from cnaps.training.stream import Preparation
 from cnaps.training.unfreezing import batch_statistics, unfrozen
-from cnaps.training.validation import validate
+from cnaps.training.validation import Diverged, DivergenceCheck, validate
 from episodes import DataError, Episode, Episodes
 from episodes.files import STOP_SIGNALS, handling
 
@@ -180,8 +179,8 @@ def _train_stage(run: RunState, stage: Stage, workers: int) -> None:
 def _step(run: RunState, stage: Stage, tasks: Iterator[Any], check: DivergenceCheck) -> dict[str, Any]:
     """Take the next step, and give its line of the log. That is empty if the tasks ran out."""
     started, waits, progress = time.perf_counter(), [0.0], run.checkpoint.progress
-    factor = float(run.choices.schedule(run.step - stage.steps.start, len(stage.steps)))
-    given = _next_tasks(run, tasks, waits), partial(stage.loss, loss=run.choices.loss)
+    factor = float(run.parts.schedule(run.step - stage.steps.start, len(stage.steps)))
+    given = _next_tasks(run, tasks, waits), partial(stage.loss, loss=run.parts.loss)
     try:
         with batch_statistics(run.model.train()):
             entry, finite_task = episodic_step(run.model, *given, run.updaters[stage.steps], run.step, factor)

@@ -89,7 +89,7 @@ def split_domains(
     if not training:
         raise ValueError("no domain has a train split, or comes without splits")
     if validation or not hold_out:
-        # A training domain's other classes flatter FiLM, so they serve only where there is nothing else.
+        # A training domain's other classes overrate FiLM, so they serve only where there is nothing else.
         return training, [dataset for dataset in validation if "train" not in dataset.splits] or validation
     if len(training) < 2:
         raise ValueError("the transfer recipe validates on other domains: give two or more, or a valid split")

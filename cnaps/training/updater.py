@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from cnaps.compute import ranks
 from cnaps.config.recipe import Recipe
-from cnaps.training.optimisers import Groups
+from cnaps.training.recipe_parts import Groups
 
 
 class Updater:

@@ -35,6 +35,8 @@ def test_an_old_run_resumes_to_the_same_model_even_in_two_parts(
     run = shutil.copytree(folder / "run", tmp_path / "run")
     flags = ["train", "--plugins", FOLDER / "old_parts.py", "--data", birds, "--out", run, "--resume"]
     command(*flags, "--optimiser", "sgd", fails="started with optimiser = adam, not sgd")
+    fewer = shutil.copytree(birds, tmp_path / "fewer", ignore=shutil.ignore_patterns("11.png"))
+    command(*flags, "--data", fewer, fails="12 classes and 132 images")
     with failing_to_save(after=1):
         command(*flags, fails="No space")
     command(*flags)

@@ -12,12 +12,15 @@ from torch.nn import functional as F
 
 from cnaps import CNAPs
 from cnaps.features.views import split_views
+from cnaps.heads.ridge import RidgeHead
 from cnaps.training import Recipe, train
+from cnaps.training.calibration import Trial, fit_calibration
 from cnaps.training.grams import Batch, Domain, Embedded, draw
 from cnaps.training.priors import find_nuisances, fitted_shape, prior_loss, temper
 from cnaps.training.resplit import resplit
 from cnaps.training.stream import task_rng
 from cnaps.uncertainty.calibration import Calibration
+from cnaps.uncertainty.held_out import HeldOut
 from episodes import open_dataset
 from tests.networks.helpers import close, normal, shaken
 
@@ -82,6 +85,17 @@ def test_calibration_finds_the_best_temperature_whatever_the_last_one_was(new_mo
     model.calibration = Calibration(log_temperature=1.5)
     train(model, [], tmp_path, Recipe(steps=0, calibration="global"), valid=valid)
     assert abs(best) > 0.1 and model.calibration.log_temperature == pytest.approx(best, abs=0.02)
+
+
+def test_each_tasks_correction_comes_on_top_of_the_shared_temperature():
+    features, generator = normal(4, 6).float(), torch.Generator().manual_seed(0)
+    held_out = HeldOut.of(RidgeHead(6), features, torch.eye(4))
+    logits = 2 * normal(100, 30, 4)
+    labels = [each.softmax(1).multinomial(1, generator=generator)[:, 0] for each in logits]
+    trials = [Trial(features, held_out, 5 * each, true) for each, true in zip(logits, labels, strict=True)]
+    calibration = fit_calibration(trials, trials, 6)
+    assert calibration.regressions
+    assert calibration.temperature_of(*calibration.describe(features, held_out)) == pytest.approx(5, rel=0.1)
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import torch
 
 from cnaps.training import Recipe
 from cnaps.training.domains import new_domain
-from cnaps.training.optimisers import Adam, OneCycle
+from cnaps.training.recipe_parts import Adam, OneCycle
 from cnaps.training.resplit import resplit
 from cnaps.training.updater import Updater
 
