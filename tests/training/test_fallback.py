@@ -41,7 +41,7 @@ def ruined(tiny_resnet, tasks, tmp_path_factory):
 @pytest.mark.parametrize("shots", [1, 4])
 def test_a_declined_task_gets_the_frozen_backbones_answers(new_model, ruined, shots):
     task, model, fresh = (*stripes(shots), stripes(2, seed=1)[0]), CNAPs.load(ruined), new_model(seed=5)
-    assert model.architecture.amounts == (1, 0) and model.condition(*task[:2]).support.context.amount == 0
+    assert model.architecture.amounts == (1, 0) and model.condition(*task[:2]).amount == 0
     model.calibration = Calibration(log_temperature=-2.0)  # it was fitted under FiLM
     fresh.load_state_dict(model.state_dict())
     expected = new_model(adaptation="none", head="ridge")(*task)
@@ -53,16 +53,16 @@ def test_the_fallback_can_be_taken_away_for_good(ruined, tmp_path, off):
     model = CNAPs.load(ruined)
     model.fallback = off
     model.save(tmp_path / "model")
-    assert CNAPs.load(tmp_path / "model").condition(*stripes(1)).support.context.amount == 1
+    assert CNAPs.load(tmp_path / "model").condition(*stripes(1)).amount == 1
     model.fallback = True
-    assert model.condition(*stripes(1)).support.context.amount == 0
+    assert model.condition(*stripes(1)).amount == 0
 
 
 def test_a_trained_amount_of_zero_is_taken_away_too(new_model):
     model = new_model(amounts=(0, 1))
-    assert model.fallback and model.condition(*stripes(1)).support.context.amount == 0
+    assert model.fallback and model.condition(*stripes(1)).amount == 0
     model.fallback = None
-    assert model.fallback is None and model.condition(*stripes(1)).support.context.amount == 1
+    assert model.fallback is None and model.condition(*stripes(1)).amount == 1
 
 
 def test_a_declined_classifier_can_be_saved(ruined, tmp_path):
@@ -77,10 +77,7 @@ def test_a_declined_classifier_can_be_saved(ruined, tmp_path):
 def test_the_training_domain_keeps_its_film(new_model, tasks, tmp_path, shot):
     model = train(new_model(), tasks(), tmp_path, RECIPE)
     own = tasks("test", shot=shot, length=5)
-    assert (
-        model.fallback
-        and [model.condition(t.support, t.support_labels).support.context.amount for t in own] == [1] * 5
-    )
+    assert model.fallback and [model.condition(t.support, t.support_labels).amount for t in own] == [1] * 5
 
 
 def test_an_evaluation_says_how_often_each_model_declined(new_model, ruined, tmp_path):
