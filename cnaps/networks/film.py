@@ -104,5 +104,5 @@ def residual_layers(width: int) -> list[nn.Module]:
 
 
 def squared_gates(network: nn.Module) -> Tensor:
-    gates = [module.gate for module in network.modules() if isinstance(module, _Processor)]
+    gates: list[Tensor] = [module.gate for module in network.modules() if isinstance(module, _Processor)]
     return torch.cat(gates).square().sum()

@@ -1,6 +1,8 @@
 """Monte Carlo methods, for CNAPs or for any module."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+import lazy_loader
 
 from cnaps.uncertainty.mc_dropout import Dropout
 from cnaps.uncertainty.methods import DropBlock, DropConnect, Exits, Posterior, Standout, StochasticDepth
@@ -23,11 +25,5 @@ __all__ = [
     "StochasticDepth",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    # It loads on first use, since the command line's help imports this package and must not wait for torch.
-    if name != "MonteCarlo":
-        raise AttributeError(f"module 'cnaps.uncertainty' has no attribute {name!r}")
-    from cnaps.uncertainty.sampler import MonteCarlo
-
-    return MonteCarlo
+# The sampler loads on first use, since the command line's help imports this package and must not load torch.
+__getattr__ = lazy_loader.attach(__name__, submod_attrs={"sampler": ["MonteCarlo"]})[0]
