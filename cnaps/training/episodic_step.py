@@ -76,7 +76,9 @@ def task_loss(
     rng, size, memory = task_rng(recipe.seed, index, "loss"), episode.support.shape[-1], recipe.memory
     if memory == "auto" and (len(episode.support) + len(episode.query)) * size**2 > _PLAIN_PIXELS:
         memory = "recompute"
-    options = {"lite": {"lite": recipe.lite_images}, "recompute": {"recompute": True}}.get(memory, {})
+    # An override of `condition` gets only the option that is in use.
+    by_mode: dict[str, dict] = {"lite": {"lite": recipe.lite_images}, "recompute": {"recompute": True}}
+    options = by_mode.get(memory, {})
     outcome = Outcome(model.at_size(size), episode, recipe.samples, int(rng.integers(2**62)), **options)
     parts = (part for part in chain(model.modules(), loss.modules()) if hasattr(part, "loss_term"))
     terms = [_scalar(part.loss_term(outcome), f"{type(part).__name__}.loss_term") for part in parts]  # type: ignore[operator]

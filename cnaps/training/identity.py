@@ -51,7 +51,7 @@ def _of_tasks(tasks: object, model: CNAPs) -> Record:
         return {}
     plain = Preparation((model.image_size,), model.preprocessing, 0, 0)
     each = (plain(task, 0) for task in each_episode(tasks[:_LISTED_TASKS]))
-    signs = [digest(t.support, t.support_labels, t.query, t.query_labels) for t in each]
+    signs = [digest(t.support, t.support_labels, t.query, t.query_labels) for t in each]  # type: ignore[arg-type]
     return {"the tasks' digest": digest(*signs)[:16]}
 
 
