@@ -15,7 +15,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from cnaps.heads.novelty import allowed, cosine_novelty
+from cnaps.heads.base import HeadLayer
+from cnaps.heads.novelty import allowed
 from cnaps.networks import task_norm
 from cnaps.task import Task
 from cnaps.uncertainty.held_out import HeldOut
@@ -45,17 +46,18 @@ class _Deployed(nn.Module):
         # A copy in float32 on the CPU, whatever the classifier runs in.
         self.embedder = copy.deepcopy(embedder.changed(cache=None)).to("cpu", torch.float32)
         self.embedder.half_precision = False
-        self.logits, self.novelty, self.temperature = head.logits, head.novelty, task.likelihood.temperature
-        self.values = {name: _plain(value) for name, value in head.values.items()}
+        self.layer = HeadLayer(
+            head, {name: _plain(value) for name, value in head.values.items()}, head.head_name
+        )
+        self.temperature = task.likelihood.temperature
         self.directions, self.allowances = _plain(directions), _plain(allowances)
         self.mean = torch.tensor(preprocessing.mean)[:, None, None]
         self.std = torch.tensor(preprocessing.std)[:, None, None]
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         features = self.embedder((images.float() / 255 - self.mean) / self.std)
-        logits = self.logits(self.values, features) / self.temperature
-        own = self.novelty(self.values, features)
-        distance = cosine_novelty(self.directions, features) if own is None else own
+        logits = self.layer(features) / self.temperature
+        distance = self.layer.novelty_beside(self.directions, features)
         return logits.softmax(1), allowed(distance, logits, self.allowances)
 
 

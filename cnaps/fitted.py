@@ -34,8 +34,11 @@ class Fitted:
         return self._as_layer(self.head.fit(self.examples.features, self.examples.targets))
 
     def layer_with_pile(self, pile: Tensor, temperature: float) -> HeadLayer:
-        examples = self.examples
-        return self._as_layer(self.head.fit_with_pile(examples.features, examples.targets, pile, temperature))
+        """It also keeps the values from before the pile, if the head's own novelty reads any."""
+        values = self.head.fit_with_pile(self.examples.features, self.examples.targets, pile, temperature)
+        plain = {} if type(self.head).novelty is Head.novelty else self.layer.values
+        changed = {f"plain_{name}": each for name, each in plain.items() if not each.equal(values[name])}
+        return self._as_layer(values | changed)
 
     @cached_property
     def held_out(self) -> HeldOut:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image, ImageDraw
 
-from cnaps import Classifier, CNAPs, FeatureCache
+from cnaps import Classifier, CNAPs, FeatureCache, Head
 from tests.test_real_support_sets import glyph, glyphs
 
 pytestmark = pytest.mark.filterwarnings("ignore:the support set is too small")
@@ -140,3 +140,29 @@ def test_a_query_or_a_burst_as_its_own_pile_is_no_more_certain(model, frames):
     usual = float(plain.predict(burst).confidence.mean())
     for piled in (plain.predict(burst, transductive=True), model.adapt(*examples, pile=burst).predict(burst)):
         assert float(piled.confidence.mean()) == pytest.approx(usual, abs=1e-3)
+
+
+class FromTheMeans(Head):
+    """Its novelty is the distance from the nearest class mean, which a pile moves."""
+
+    def fit(self, features, targets):
+        return {"means": targets.T @ features / targets.sum(0)[:, None]}
+
+    @staticmethod
+    def logits(values, features):
+        return -torch.cdist(features, values["means"])
+
+    @staticmethod
+    def novelty(values, features):
+        return torch.cdist(features, values["means"]).amin(1)
+
+    def held_out_novelty(self, features, targets, groups=None):
+        return torch.cdist(features, features).topk(2, largest=False).values[:, 1]
+
+
+@pytest.mark.parametrize("head", [FromTheMeans, "gp", "sngp"])
+def test_a_pile_leaves_novelty_as_the_threshold_knows_it(tiny_resnet, head):
+    plain, pile = CNAPs(tiny_resnet, "none", head).adapt(*glyphs([2] * 3)), glyphs([4] * 3, 50)[0]
+    before, after = plain.predict(pile), plain.with_pile(pile).predict(pile)
+    assert not after.probs.allclose(before.probs)
+    torch.testing.assert_close(after.novelty, before.novelty)

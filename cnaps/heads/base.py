@@ -158,7 +158,9 @@ class HeadLayer(nn.Module):
 
     def novelty_beside(self, directions: Tensor, features: Tensor) -> Tensor:
         """[Q], by the head's own measure or else by the cosine with the classes' directions [way, d]."""
-        own = self.novelty(self.values, features)
+        # The threshold for unknowns was set without the pile, so novelty reads the values from before it.
+        plain = {name: self.values.get(f"plain_{name}", value) for name, value in self.values.items()}
+        own = self.novelty(plain, features)
         return cosine_novelty(directions, features) if own is None else own
 
 

@@ -58,9 +58,7 @@ class GaussianHead(EvidenceHead):
 
     @staticmethod
     def novelty(values: Values, features: Tensor) -> Tensor:
-        # The threshold for unknowns was set without the pile, so novelty reads the layer from before it.
-        layer = {name: values.get(f"plain_{name}", values[name]) for name in ("weight", "bias")}
-        means, variances = Head.logits(layer, features), predictive_variance(values, features)
+        means, variances = Head.logits(values, features), predictive_variance(values, features)
         return _novelty(values, means, variances, cosine_novelty(values["directions"], features))
 
 
@@ -87,9 +85,7 @@ class GaussianRidge(Head):
         return self.ridge.fit(features, targets) | self._posterior.values
 
     def fit_with_pile(self, features: Tensor, targets: Tensor, pile: Tensor, temperature: float) -> Values:
-        layer = self.ridge.fit_with_pile(features, targets, pile, temperature)
-        plain = {f"plain_{name}": value for name, value in self.ridge.fit(features, targets).items()}
-        return layer | plain | self._posterior.values
+        return self.ridge.fit_with_pile(features, targets, pile, temperature) | self._posterior.values
 
     def held_out_logits(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
         means = self.ridge.held_out_logits(features, targets, groups)

@@ -55,14 +55,7 @@ class RandomFeatureHead(Head):
 
     @staticmethod
     def novelty(values: Values, features: Tensor) -> Tensor:
-        # The threshold for unknowns was set without the pile, so novelty reads the values from before it.
-        plain = {name: values.get(f"plain_{name}", value) for name, value in values.items()}
-        return _moments(plain, features)[1]
-
-    def fit_with_pile(self, features: Tensor, targets: Tensor, pile: Tensor, temperature: float) -> Values:
-        plain = self.fit(features, targets)
-        kept = {f"plain_{name}": plain[name] for name in ("centre", "length", "covariance")}
-        return super().fit_with_pile(features, targets, pile, temperature) | kept
+        return _moments(values, features)[1]
 
     def held_out_logits(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
         return _mean_field(*self._left_out(features, targets, groups))
