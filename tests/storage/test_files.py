@@ -52,11 +52,10 @@ def test_round_trips(request, tmp_path, name):
         assert not any(key.startswith("backbone.") for key in contents(path)[1])
 
 
-def test_a_saved_classifier_cannot_be_refitted(tiny_resnet, tmp_path):
+def test_a_saved_classifier_has_no_images_to_readapt_to(tiny_resnet, tmp_path):
     classifier = Classifier.load(saved(build(tiny_resnet), Classifier, tmp_path / "file"))
-    for options in ({"transductive": True}, {"samples": 2, "readapt": True}):
-        with pytest.raises(ValueError, match="needs the support set"):
-            classifier.predict(QUERY, **options)
+    with pytest.raises(ValueError, match="needs the support images"):
+        classifier.predict(QUERY, samples=2, readapt=True)
 
 
 @kinds
