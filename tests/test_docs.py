@@ -65,7 +65,8 @@ def test_the_walk_through_runs(manual_folder):
 
 def test_the_onnx_recipe_gives_the_classifiers_answer(manual_folder):
     (commands,) = blocks(DEPLOYING, "sh")
-    run_commands(commands.replace("--save", "--model resnet18 --save"))
+    Path("corrections.csv").write_text("path,label\nphotos/IMG_0100.jpg,1\n")
+    run_commands(commands.replace("--save", "--model resnet18 --save", 1))
     names = {}
     exec("".join(blocks(DEPLOYING, "python")), names)
     ours = names["classifier"].predict(["photos/IMG_0100.jpg"])
