@@ -117,7 +117,7 @@ class CNAPs(Weights):
             z = None if encoder is None else encoder.summarise(seen).flatten()
             # 2. The generator turns z_G into FiLM, under which the backbone embeds the support set.
             adaptation = Adaptation(frozen, seen, z, texts, generator, self.taps, self.blend_weights, head)
-            adapted, most_film = adaptation.best(self.architecture)
+            adapted, most_film = adaptation.best(self.architecture, self.usual_shrinkage)
             # 3. The head turns those features into a classifier.
             task = Task.of(
                 adapted.embedder,

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from cnaps.adaptation import assembly
+from cnaps.adaptation.amounts import MOST_SHRINKAGE
 from cnaps.backbones import opening
 from cnaps.backbones.base import Backbone
 from cnaps.backbones.fast.speedups import FastVersions
@@ -80,6 +81,7 @@ class Weights(nn.Module, HubMixin):
         self.calibration = Calibration()
         self.cache: FeatureCache | None = None
         self.trained_on: dict[str, Any] = {}
+        self.usual_shrinkage = MOST_SHRINKAGE  # of FiLM in its own domain, which a fallback compares with
         self._fast: FastVersions | None = None
 
         parts = assembly.assemble(self.architecture, self.backbone, seed, given)
@@ -251,6 +253,7 @@ class Weights(nn.Module, HubMixin):
             "preprocessing": asdict(replace(self.preprocessing, draft=False)),
             "noise": self.noise.to_dict(),
             "calibration": asdict(self.calibration),
+            "usual_shrinkage": self.usual_shrinkage,
             "swag": self.swag and self.swag.names,
         } | {key: value for key, value in optional.items() if value}
 
@@ -258,6 +261,7 @@ class Weights(nn.Module, HubMixin):
         """The inverse of `_settings`. It also makes room for the optional parts that `tensors` hold."""
         self.swag = WeightPosterior.stored(settings, tensors, next(self.backbone.parameters()))
         self.architecture = self.architecture.with_fallback(settings.get("fallback", False))
+        self.usual_shrinkage = settings.get("usual_shrinkage", MOST_SHRINKAGE)
         self.trained_on = dict(settings.get("trained_on", {}))
         self.preprocessing = replace(Preprocessing(**settings["preprocessing"]), draft=self.fast)
         self._noise = Noise.from_dict(settings["noise"])

@@ -20,6 +20,7 @@ Record = dict[str, Any]
 
 _LISTED = 10_000  # images of a class whose names and sizes count
 _SAMPLED = 20_000  # images of a dataset whose content counts, or a tenth of that if it takes decoding
+_SAMPLE = 8
 _SAME_LOOK = 6  # the mean distance, in levels of 255, that resizing and encoding may put between thumbnails
 
 
@@ -29,27 +30,39 @@ def image_sign(dataset: Dataset, index: int) -> str:
 
 
 def dataset_identity(dataset: Dataset) -> Record:
-    """`classes` maps each name, in order, to its number of images and a sign of them and their groups."""
+    """`classes` maps each name, in order, to its number of images and a sign of them and their groups.
+
+    `samples` has signs of a few of its images, which show whether a changed class is still mostly the same.
+    """
     store, entries = dataset.catalog.store, dataset.catalog.entries
     some = max(1, _SAMPLED // (10 if store.decodes else 1) // len(entries))
 
-    def contents() -> list[str]:
-        return [_hashed([store.sign(int(key)) for key in entry.keys[:some]]) for entry in entries]
+    def contents() -> list[list[Any]]:
+        return [[store.sign(int(key)) for key in entry.keys[:some]] for entry in entries]
 
     with torch.random.fork_rng([]):
         signs = contents()
         if store.decodes and signs != contents():  # a random transform leaves nothing to recognise
-            signs = [""] * len(entries)
-    classes = {}
+            signs = [[]] * len(entries)
+    classes, samples = {}, {}
     for entry, sign in zip(entries, signs, strict=True):
         listed = [store.listed(int(key)) for key in entry.keys[:_LISTED]]
         # Codes shift when another class gains an image, so only their pattern counts.
         groups = range(len(listed)) if entry.groups is None else entry.groups[:_LISTED].tolist()
         first: dict[int, int] = {}
         pattern = [first.setdefault(code, len(first)) for code in groups]
-        classes[entry.name] = [len(entry.keys), _hashed([sign, listed, pattern, entry.ancestors])]
+        classes[entry.name] = [
+            len(entry.keys),
+            _hashed([_hashed(sign) if sign else "", listed, pattern, entry.ancestors]),
+        ]
+        samples[entry.name] = [_hashed(each)[:8] for each in sign[:_SAMPLE]]
     value_range = dataset.lazy(0).hints.value_range
-    return {"name": dataset.name, "value_range": value_range and list(value_range), "classes": classes}
+    return {
+        "name": dataset.name,
+        "value_range": value_range and list(value_range),
+        "classes": classes,
+        "samples": samples,
+    }
 
 
 def episodes_identity(episodes: Episodes) -> Record:
@@ -75,7 +88,9 @@ def episodes_identity(episodes: Episodes) -> Record:
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """In words, how two identities differ. An entry that only one has, and a dataset's name, don't count."""
     found = []
-    for key in [key for key in now if key in before and key != "name" and before[key] != now[key]]:
+    for key in [
+        key for key in now if key in before and key not in ("name", "samples") and before[key] != now[key]
+    ]:
         if key == "classes":
             found += [f"{now['name']} {change}" for change in _class_changes(before[key], now[key])]
         elif key == "datasets":

@@ -22,9 +22,10 @@ from cnaps.networks.taps import TapNetwork
 _SMALLEST_SIDE = 64
 # On validation domains, FiLM seldom wins at the full size when its score at the small one is this far behind.
 _FAR_BEHIND = 1.0
-# On its own domain, FiLM leaves images at least as far apart as they were. These bound the fall of the log
-# variance that passes for that: a constant, and the noise of an estimate from two images.
-_SHRINKAGE, _SHRINKAGE_NOISE = 0.15, 0.35
+# How far past its usual shrinkage FiLM must go to count as harm: a constant, and the noise of two images.
+_MARGIN, _MARGIN_NOISE = 0.1, 0.2
+MOST_SHRINKAGE = 1.0
+"""No more than this counts as usual, and it stands in where training measured none."""
 
 
 class Adapted(NamedTuple):
@@ -91,7 +92,7 @@ class Adaptation:
         examples = Examples(features, support.targets, support.find_groups, z, amount, size, self.texts)
         return Adapted(embedder, Fitted(head, examples))
 
-    def best(self, architecture: Architecture) -> tuple[Adapted, MostFilm | None]:
+    def best(self, architecture: Architecture, usual_shrinkage: float) -> tuple[Adapted, MostFilm | None]:
         """Under the amount with the best score, where a tie goes to the first.
 
         A model with a fallback declines FiLM altogether where it does harm.
@@ -113,7 +114,7 @@ class Adaptation:
                 most_film = MostFilm(other.embedder, most)
         if architecture.has_fallback:
             fallback = self._untrained().under(0.0)
-            if _does_harm(best.fitted, fallback.fitted, self.support.backbone.width):
+            if _does_harm(best.fitted, fallback.fitted, self.support.backbone.width, usual_shrinkage):
                 return fallback._replace(is_trained=False), None
         return best, most_film
 
@@ -134,8 +135,8 @@ def small_side(backbone: Backbone, image_size: int) -> int | None:
 
 
 @torch.no_grad()
-def _does_harm(adapted: Fitted, frozen: Fitted, width: int) -> bool:
-    """Whether FiLM is clearly worse on held-out examples, or no better while it draws all images together.
+def _does_harm(adapted: Fitted, frozen: Fitted, width: int, usual_shrinkage: float) -> bool:
+    """Whether FiLM is clearly worse held out, or no better while it draws images closer than usual.
 
     FiLM of another domain mutes the channels that tell these images apart, which shows even at one shot.
     """
@@ -143,11 +144,15 @@ def _does_harm(adapted: Fitted, frozen: Fitted, width: int) -> bool:
     gains = right[0] - right[1]
     if gains.sum() < -2 * gains.abs().sum().sqrt():  # a sign test
         return True
-    after, before = (
-        F.normalize(each.examples.features[:, :width]).var(0).sum() for each in (adapted, frozen)
-    )
-    allowed = _SHRINKAGE + _SHRINKAGE_NOISE / math.sqrt(len(frozen.examples.features) - 1)
-    return bool(gains.sum() <= 0 and after < before * math.exp(-allowed))
+    allowed = usual_shrinkage + _MARGIN + _MARGIN_NOISE / math.sqrt(len(frozen.examples.features) - 1)
+    features = (each.examples.features[:, :width] for each in (frozen, adapted))
+    return bool(gains.sum() <= 0 and shrinkage(*features) > allowed)
+
+
+def shrinkage(frozen: Tensor, adapted: Tensor) -> float:
+    """How far FiLM lowers the log variance of the same images' final features [N, width], at unit length."""
+    before, after = (F.normalize(each).var(0).sum() for each in (frozen, adapted))
+    return float((before / after).log())
 
 
 def _scaled(film: Film, amount: float) -> Film:

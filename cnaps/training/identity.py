@@ -68,17 +68,22 @@ def check_resume(saved: Checkpoint, now: Record, folder: Path) -> list[str]:
 
 
 def _is_repair(before: Record, now: Record) -> bool:
-    """Whether images were at most taken away or replaced."""
+    """Whether images were at most taken away or replaced, and no class was as a whole."""
     datasets = before.get("datasets", []), now.get("datasets", [])
     others = (
         record | {"the data": None, "datasets": [each | {"classes": {}} for each in own]}
         for record, own in zip((before, now), datasets, strict=True)
     )
     return not differences(*others) and all(
-        images <= old["classes"].get(name, [0])[0]
+        images <= old["classes"].get(name, [0])[0] and _is_mostly_kept(old, new, name)
         for old, new in zip(*datasets, strict=True)
         for name, (images, _) in new["classes"].items()
     )
+
+
+def _is_mostly_kept(old: Record, new: Record, name: str) -> bool:
+    before = set(old.get("samples", {}).get(name, ()))
+    return len(before - set(new["samples"][name])) <= max(1, len(before) // 2)
 
 
 def check_loadable(model: CNAPs) -> None:

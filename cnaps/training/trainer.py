@@ -31,7 +31,7 @@ from cnaps.training.stages import Stage
 from cnaps.training.state import RunState
 from cnaps.training.stream import Preparation
 from cnaps.training.unfreezing import batch_statistics, unfrozen
-from cnaps.training.validation import Diverged, DivergenceCheck, validate
+from cnaps.training.validation import Diverged, DivergenceCheck, usual_shrinkage, validate
 from episodes import DataError, Episode, Episodes
 from episodes.files import STOP_SIGNALS, handling
 
@@ -269,6 +269,9 @@ def _finish(run: RunState) -> None:
         shifted = replace(Preparation.of(model, recipe), new_domains=1.0) if recipe.new_domains else None
         model.calibration = calibrate(model, run.valid, recipe.calibration, shifted)
     suits = run.had_fallback if is_start or not run.step else _can_fall_back(model, recipe)
+    if recipe.fallback and suits and run.step and not is_start:
+        own = run.episodes if isinstance(run.episodes, Episodes) else run.valid or []
+        model.usual_shrinkage = usual_shrinkage(model, own, run.step)
     model.architecture = model.architecture.with_fallback(recipe.fallback and suits)
     saved.progress.finished = True
     run.save()

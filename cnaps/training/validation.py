@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from tqdm import tqdm
 
+from cnaps.adaptation.amounts import MOST_SHRINKAGE, shrinkage
 from cnaps.compute import ranks
 from cnaps.compute.sharing import view_of
 from cnaps.features.cache import FeatureCache
@@ -19,7 +20,7 @@ from cnaps.training.episodic_step import Outcome
 from cnaps.training.stream import seeded
 from cnaps.training.updater import Updater
 from episodes import Episode, Episodes
-from episodes.tasks import check_finite, each_episode
+from episodes.tasks import check_finite, count_tasks, each_episode
 
 logger = logging.getLogger("cnaps")
 
@@ -62,6 +63,18 @@ def answered(model: CNAPs, task: Episode) -> tuple[Tensor, Tensor]:
         true = torch.searchsorted(classes, task.query_labels).cpu()
         return torch.full((len(true), len(classes)), math.nan), true
     return outcome.logits.cpu(), outcome.labels.cpu()
+
+
+@torch.no_grad()
+def usual_shrinkage(model: CNAPs, tasks: Sequence[Episode] | Episodes, steps: int) -> float:
+    """The most that FiLM draws images together in the first few tasks of its own domain."""
+    found, view = [], with_cache(model)
+    count = count_tasks(tasks)
+    for index in range(min(8, steps, steps if count is None else count)):
+        task = tasks[index]
+        adapted = view.condition(task.support, task.support_labels).embed(task.support)
+        found.append(shrinkage(view.embed(task.support), adapted[:, : model.backbone.width]))
+    return min(max(0.0, *found), MOST_SHRINKAGE) if found else MOST_SHRINKAGE
 
 
 def with_cache(model: CNAPs) -> CNAPs:

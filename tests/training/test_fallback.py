@@ -118,3 +118,14 @@ def test_the_start_competes_with_its_fallback(ruined, tmp_path):
     before = model(*task[:3])
     train(model, [task] * 4, tmp_path, RECIPE, valid=[task])
     assert torch.equal(CNAPs.load(tmp_path)(*task[:3]), before)
+
+
+def test_film_that_draws_its_own_domain_together_is_kept_there(new_model, tasks, tmp_path):
+    class Mute(Callback):
+        def on_end(self, run):
+            run.model.feature_adaptation_network.offset.data.chunk(2)[0].fill_(-0.4)
+
+    model = train(new_model(), tasks(), tmp_path, RECIPE, callbacks=[Mute()])
+    assert 0.4 < CNAPs.load(tmp_path).usual_shrinkage == model.usual_shrinkage < 1
+    own = tasks("test", shot=1, length=6)
+    assert [model.condition(t.support, t.support_labels).amount for t in own] == [1] * 6

@@ -139,6 +139,8 @@ def test_an_unreadable_image_loses_no_step(new_model, data, tmp_path, remedy):
     assert len(taken) == CNAPs.load(out).trained_on["step"] == 3
     with pytest.raises(ValueError, match="shot"):
         run(new_model(), data, out, shot=2)
+    with pytest.raises(ValueError, match="other images"):  # a repair replaces no whole class
+        run(new_model(), make_data(tmp_path / "swapped", seed=2), out)
     if remedy == "repair":
         broken.write_bytes(whole)
     elif remedy == "delete":
