@@ -14,10 +14,12 @@ from cnaps.adaptation.support import (
     Groups,
     Support,
 )
+from cnaps.backbones.base import Films
 from cnaps.cascade import Classifier
 from cnaps.compute.chunks import Chunks, without_autocast
 from cnaps.compute.sharing import snapshot_of, view_of
 from cnaps.config.limits import check_limits
+from cnaps.config.settings import SUMMARY_WIDTH
 from cnaps.embedder import Embedder
 from cnaps.features.pixels import Pixels
 from cnaps.heads.base import Head
@@ -91,10 +93,16 @@ class CNAPs(Weights):
         seed: int = 0,
         lite: int | None = None,
         recompute: bool = False,
+        z: Tensor | None = None,
+        film: Films | None = None,
     ) -> Task:
-        """The differentiable task of a support set. Its arguments are as in `adapt` and `forward`.
+        """The differentiable task of a support set. Most arguments are as in `adapt` and `forward`.
 
         Everything that adapts goes through this method, so a subclass can override it.
+
+        Args:
+            z: A `z_G` [64] in place of the support set's own, such as another task's.
+            film: FiLM in place of the generator's, laid out as `Task.film`. The head is fitted under it.
         """
         for name, value in {"steps": steps, "lite": lite or 0}.items():
             if not isinstance(value, Integral):
@@ -114,10 +122,18 @@ class CNAPs(Weights):
 
             # 1. The set encoder summarises the support set as z_G.
             seen = _support_set(frozen, given, likelihood)
-            z = None if encoder is None else encoder.summarise(seen).flatten()
+            if z is not None:
+                options["z"] = z = _checked_summary(z, encoder, seen.targets)
+            elif encoder is not None:
+                z = encoder.summarise(seen).flatten()
             # 2. The generator turns z_G into FiLM, under which the backbone embeds the support set.
             adaptation = Adaptation(frozen, seen, z, texts, generator, self.taps, self.blend_weights, head)
-            adapted, most_film = adaptation.best(self.architecture, self.usual_shrinkage)
+            if film is not None:
+                adapted, most_film = adaptation.under_film(film, self.architecture), None
+                options["film"] = adapted.embedder.whole_film
+            else:  # a fallback would ignore a given z_G
+                choices = self.architecture.with_fallback(False) if "z" in options else self.architecture
+                adapted, most_film = adaptation.best(choices, self.usual_shrinkage)
             # 3. The head turns those features into a classifier.
             task = Task.of(
                 adapted.embedder,
@@ -272,6 +288,14 @@ class CNAPs(Weights):
         if not self.head.reads_names:
             raise ValueError("this model's head makes no use of class names: head='evidence' does")
         return {"names": descriptions}, texts
+
+
+def _checked_summary(z: Any, encoder: Encoder | None, like: Tensor) -> Tensor:
+    if encoder is None:
+        raise ValueError("this model has no set encoder, and so no use for z")
+    if (z := torch.as_tensor(z).to(like)).shape != (SUMMARY_WIDTH,) or not z.isfinite().all():
+        raise ValueError(f"z must be {SUMMARY_WIDTH} finite numbers, and this has the shape {list(z.shape)}")
+    return z
 
 
 def _support_set(frozen: Embedder, support: Support, likelihood: Categorical) -> SupportSet:

@@ -99,9 +99,9 @@ class Task:
         return None if self.fitted is None else self.fitted.examples.z
 
     @property
-    def film(self) -> list[list[Film]]:
-        """For each stage, the (γ, β) of each of its norm layers."""
-        return self.embedder.whole_film
+    def film(self) -> tuple[tuple[Film, ...], ...]:
+        """For each stage, the (γ, β) of each of its norm layers. To change them, give `condition` others."""
+        return tuple(map(tuple, self.embedder.whole_film))
 
     @property
     def amount(self) -> float | None:

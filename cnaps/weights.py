@@ -19,6 +19,7 @@ from cnaps.backbones.fast.speedups import FastVersions
 from cnaps.backbones.opening import BackboneSource
 from cnaps.backbones.trial import try_out
 from cnaps.compute.chunks import Chunks, chunk_size_on
+from cnaps.config import presets
 from cnaps.config.limits import check_limits
 from cnaps.config.settings import DEFAULT_BACKBONE, SHIPPED, Architecture, Precision
 from cnaps.embedder import batch_norm_names, runs_in_half
@@ -123,6 +124,22 @@ class Weights(nn.Module, HubMixin):
     def pretrained(cls, name: str = SHIPPED[0], *, backbone: BackboneSource | None = None) -> Self:
         """Open a shipped model: "dinov2-small", "siglip-base" or "resnet18". `backbone` is as in `load`."""
         return cls.load(models.shipped_path(name), backbone=backbone)
+
+    @classmethod
+    def preset(cls, name: str, backbone: BackboneSource = DEFAULT_BACKBONE, **options: Any) -> Self:
+        """A published model's networks, untrained. `Recipe.preset` has its recipe.
+
+        Args:
+            name: "cnaps", "cnaps-ar", "cnaps-tasknorm" or "simple-cnaps".
+            backbone: By default timm's ResNet-18. A checkpoint of the original code gives its own.
+            options: Further arguments of `CNAPs`, such as `seed` or `noise`.
+
+        Examples:
+            >>> from cnaps import CNAPs
+            >>> CNAPs.preset("cnaps").condition("examples").z.shape
+            torch.Size([64])
+        """
+        return cls(backbone, **presets.networks(name) | options)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the trained parts, the settings and a reference to the backbone as one safetensors file."""

@@ -19,6 +19,12 @@ PARTS = {
     "film_tasknorm": ("film", "linear-original", "task"),
     "simple_cnaps": ("film", "mahalanobis", "batch"),
 }
+PRESETS = {
+    "film": "cnaps",
+    "film_ar": "cnaps-ar",
+    "film_tasknorm": "cnaps-tasknorm",
+    "simple_cnaps": "simple-cnaps",
+}
 
 
 def with_tied_gates(state):
@@ -41,6 +47,9 @@ def test_matches_the_original(shared, tmp_path, name):
     state = build["state_dict"](case)
     torch.save(with_tied_gates(state) if name == "simple_cnaps" else state, path)
     model = CNAPs.load(path)
+    if name in PRESETS:  # the rest of the test runs on the preset, with the checkpoint's weights
+        weights, model = model.state_dict(), CNAPs.preset(PRESETS[name], path)
+        model.load_state_dict(weights)
     path.unlink()
     assert (model.architecture.adaptation, model.architecture.head, model.architecture.norm) == PARTS[name]
 

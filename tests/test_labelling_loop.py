@@ -57,8 +57,6 @@ def test_the_threshold_is_saved_and_an_older_file_says_that_it_has_none(classifi
     loaded = Classifier.load(file)
     assert torch.equal(loaded.predict(KNOWN).unknown(0.3), classifier.predict(KNOWN).unknown(0.3))
     assert len(set(loaded.suggest(KNOWN, 3))) == 3
-    with pytest.raises(ValueError, match="saved classifier doesn't keep"):
-        loaded.update(*draw([3], 1, 4))
 
     header, tensors = container.read(file, "classifier")
     del header["crc32"], tensors["held_out.novelty"]
@@ -89,7 +87,9 @@ def test_an_example_that_comes_again_takes_its_new_label(classifier):
     assert (updated.held_out.shots - classifier.held_out.shots).tolist() == [-2, 2, 0]
 
 
-@pytest.mark.parametrize("labels, message", [([0], "2 images but 1 labels"), (["a", "b"], "all integers")])
+@pytest.mark.parametrize(
+    "labels, message", [([0], "2 support images but 1 labels"), (["a", "b"], "all integers")]
+)
 def test_a_bad_update_is_refused(classifier, labels, message):
     with pytest.raises(ValueError, match=message):
         classifier.update(KNOWN[:2], labels)

@@ -230,7 +230,7 @@ def test_what_cannot_work_says_why(norm, parts, message):
 
 def test_bad_calls(tiny_dinov2):
     model = build(tiny_dinov2)
-    with pytest.raises(ValueError, match="at least one query"):
+    with pytest.raises(ValueError, match="no images"):
         model(SUPPORT, LABELS, QUERY[:0])
     with pytest.raises(ValueError, match="square"):
         model(SUPPORT, LABELS, QUERY[..., : SIDE // 2])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cnaps.backbones.base import Backbone, Film, StageInputs
+from cnaps.backbones.base import Backbone, Film, Films, StageInputs
 from cnaps.config.settings import Architecture
 from cnaps.embedder import Embedder
 from cnaps.examples import Examples
@@ -60,8 +60,11 @@ class Adaptation:
     blend_weights: nn.ModuleList
     head: Head
 
-    def under(self, amount: float, side: int | None = None) -> Adapted:
-        """With `side`, the images are averaged down, and are judged as if they had their full size."""
+    def under(self, amount: float, side: int | None = None, film: Films | None = None) -> Adapted:
+        """With `side`, the images are averaged down, and are judged as if they had their full size.
+
+        `film` takes the place of the generator's.
+        """
         support, z, frozen = self.support, self.z, self.frozen
         backbone, head = self.head.tune(support.backbone, support.images, support.targets)
         is_tuned = backbone is not support.backbone
@@ -82,15 +85,29 @@ class Adaptation:
             for stage in () if z is None else self.generator.generate(z, inputs):
                 yield [_scaled(Film(*pair), amount) for pair in stage]
 
-        has_film = amount and z is not None and self.generator.adapts
+        has_film = film is not None or (amount and z is not None and self.generator.adapts)
         if head.reads_views and not (has_film or is_tuned or self.blend_weights or side):
             features = support.views  # the set encoder may have computed them already
         else:
-            features = embedder.adapt(support.images, generate)
+            features = embedder.adapt(support.images, generate if film is None else lambda _: film)
         embedder.chunks = support.chunks.exact  # LITE samples the support set, and never the queries
         size = frozen.preprocessing.image_size
         examples = Examples(features, support.targets, support.find_groups, z, amount, size, self.texts)
         return Adapted(embedder, Fitted(head, examples))
+
+    def under_film(self, film: Films, architecture: Architecture) -> Adapted:
+        """Under FiLM that the caller gives. The head takes it for the largest amount, or for none."""
+        like, weights = self.support.targets, self.support.backbone.film_weights()
+        film = [
+            [Film(*(torch.as_tensor(each).to(like) for each in pair)) for pair in stage] for stage in film
+        ]
+        shapes = [[(gamma.shape, beta.shape) for gamma, beta in stage] for stage in film]
+        if shapes != [[(weight.shape, weight.shape) for weight in stage] for stage in weights]:
+            layout = [list(map(len, stage)) for stage in weights]
+            raise ValueError(f"film needs a (γ, β) for each norm layer, by stage, of the widths {layout}")
+        amounts = architecture.with_fallback(False).amounts
+        is_none = not any((gamma != 1).any() or beta.any() for stage in film for gamma, beta in stage)
+        return self.under(0.0 if is_none and 0 in amounts else max(amounts), film=film)
 
     def best(self, architecture: Architecture, usual_shrinkage: float) -> tuple[Adapted, MostFilm | None]:
         """Under the amount with the best score, where a tie goes to the first.

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
+from cnaps.config import presets
 from cnaps.config.limits import check_limits
 from cnaps.config.settings import CalibrationKind, check_at_least, check_choices
 
@@ -113,6 +114,17 @@ class Recipe:
         for name in ("new_domains", "prior_share"):
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"{name} is a share between 0 and 1, not {getattr(self, name)}")
+
+    @classmethod
+    def preset(cls, name: str, **changes: Any) -> Self:
+        """The published recipe of a model from `CNAPs.preset`, with any settings changed.
+
+        Examples:
+            >>> from cnaps.training import Recipe
+            >>> Recipe.preset("cnaps-tasknorm", seed=1).steps
+            2500
+        """
+        return cls(**presets.recipe(name) | changes)
 
 
 def transfer_settings(given: Mapping[str, Any]) -> dict[str, Any]:

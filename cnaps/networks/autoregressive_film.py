@@ -34,6 +34,7 @@ class FilmArAdaptationNetwork(FilmGenerator):
     """
 
     name = "original-ar"
+    learning_rates = {"local": "gated", "shared": "gated"}
 
     def __init__(
         self,

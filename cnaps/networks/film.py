@@ -36,6 +36,7 @@ class FilmAdaptationNetwork(FilmGenerator):
     """
 
     name = "original"
+    learning_rates = {"shared": "gated"}
 
     def __init__(self, layout: Layout = RESNET18, z_width: int = SUMMARY_WIDTH) -> None:
         super().__init__()
@@ -66,7 +67,7 @@ class _Residual(nn.Module):
 class _Processor(nn.Module):
     """R · h(z), for one γ or β."""
 
-    learning_rates = {"gate": "gate"}
+    learning_rates = {"gate": "gate", "layers": "gated"}
 
     def __init__(self, width: int, channels: int, extra_inputs: int) -> None:
         super().__init__()

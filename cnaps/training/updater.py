@@ -12,6 +12,8 @@ from cnaps.compute import ranks
 from cnaps.config.recipe import Recipe
 from cnaps.training.recipe_parts import Groups
 
+_FULL_RATE_INPUTS = 16
+
 
 class Updater:
     """Call `add` with each task's loss, then `step`. `trained` has each parameter and its rate, by name."""
@@ -90,13 +92,14 @@ class Updater:
 def learning_rates(root: nn.Module, recipe: Recipe) -> dict[str, float]:
     """The rate of every parameter of `root` that needs a gradient.
 
-    A module's `learning_rates` maps names of its parameters or submodules to "weight", "gate" or "scalar",
-    or to a multiple of the weights' rate. The outermost declaration wins. Without any, a parameter that has
-    no dimensions is a scalar, and any other a weight.
+    A module's `learning_rates` maps names of its parameters or submodules to "weight", "gate", "gated" or
+    "scalar", or to a multiple of the weights' rate. The outermost declaration wins. Without any, a parameter
+    that has no dimensions is a scalar, and any other a weight.
     """
     groups = {
         "weight": recipe.learning_rate,
         "gate": recipe.gate_learning_rate,
+        "gated": recipe.learning_rate,
         "scalar": recipe.scalar_learning_rate,
     }
     declared: dict[int, float] = {}
@@ -111,11 +114,24 @@ def learning_rates(root: nn.Module, recipe: Recipe) -> dict[str, float]:
             if not members and not hasattr(module, name):
                 raise ValueError(f"{where} names {name!r}, which is no parameter or submodule of it")
             for parameter in members:
-                declared.setdefault(
-                    id(parameter), groups[group] if group in groups else group * groups["weight"]
-                )
+                rate = groups[group] if group in groups else group * groups["weight"]
+                factor = _gated_factor(parameter, recipe) if group == "gated" else 1
+                declared.setdefault(id(parameter), rate * factor)
     return {
         name: declared.get(id(parameter), groups["weight" if parameter.ndim else "scalar"])
         for name, parameter in root.named_parameters()
         if parameter.requires_grad
     }
+
+
+def _gated_factor(parameter: Tensor, recipe: Recipe) -> float:
+    """Slows a wide layer whose output goes through gates that learn faster than it does.
+
+    One step of Adam changes a layer's output by about its rate times its inputs, so a stack of wide layers
+    grows exponentially, and open gates pass that on to FiLM. Under one rate for all, as published, it is 1.
+    """
+    if parameter.ndim < 2 or recipe.gate_learning_rate <= recipe.learning_rate:
+        return 1.0
+    return min(
+        1.0, max(_FULL_RATE_INPUTS / parameter.shape[1], recipe.learning_rate / recipe.gate_learning_rate)
+    )

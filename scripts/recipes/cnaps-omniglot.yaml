@@ -2,8 +2,7 @@
 #
 #   cnaps train --config scripts/recipes/cnaps-omniglot.yaml --benchmark meta-dataset/omniglot --root raw --out runs/film
 #
-# The paper's other variants are --adaptation none, and --adaptation film-ar, which needs lower rates:
-# --learning_rate 0.0002 --gate_learning_rate 0.005.
+# The paper's other variants are --generator none, which keeps the taps, and --adaptation film-ar.
 way: [10, 16]
 shot: [1, 2]
 query: 2

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from cnaps.commands.options.shared import Data, Machine, Sampling, check_way
+from cnaps.config import presets
 from cnaps.config.recipe import Recipe, transfer_settings
 from cnaps.config.settings import Architecture, check_at_least
 
@@ -15,8 +16,8 @@ class Train:
 
     Args:
         out: The run folder.
-        recipe: default, or transfer, which trains a model for domains that it will never see. Each dataset
-            is then one domain, and other flags change its settings.
+        recipe: default; transfer, for domains that training never sees, where each dataset is one domain; or
+            a published model's networks and recipe. Other flags change its settings.
         model: Start from this run, model file or shipped model, and not from a new model.
         resume: Go on from the checkpoint in the run folder, with the settings saved there.
         overwrite: Replace a run that is already in the run folder.
@@ -34,7 +35,7 @@ class Train:
     """
 
     out: str
-    recipe: Literal["default", "transfer"] = "default"
+    recipe: Literal["default", "transfer", "cnaps", "cnaps-ar", "cnaps-tasknorm", "simple-cnaps"] = "default"
     model: str | None = None
     resume: bool = False
     overwrite: bool = False
@@ -56,7 +57,11 @@ class Train:
 
     @staticmethod
     def defaults(given: Mapping[str, Any]) -> Mapping[str, Any]:
-        return transfer_settings(given) if given.get("recipe") == "transfer" else {}
+        if (name := given.get("recipe")) in presets.NETWORKS:
+            # A way or a shot that was asked for replaces the variable protocol.
+            is_fixed = {"way", "shot", "query"} & given.keys()
+            return presets.networks(name) | presets.recipe(name) | presets.TASKS | {"variable": not is_fixed}
+        return transfer_settings(given) if name == "transfer" else {}
 
 
 GROUPS = (Train, Data, Architecture, Recipe, Sampling, Machine)
