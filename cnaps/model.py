@@ -49,7 +49,8 @@ class CNAPs(Weights):
         set_encoder: "backbone", "labelled", "original", "constant", or your own `Encoder`.
         generator: The network behind "film": "compact", "shared", "original", "none", or your own
             `FilmGenerator`.
-        taps: Let the head of an adapted model also read the backbone's middle stages.
+        taps: Let the head also read the backbone's middle stages. By default it does, except in a frozen
+            baseline, which has no adaptation and another head than "linear".
         amounts: Shares of the generator's FiLM, among which each support set chooses. Training
             adds a last 0, which declines the FiLM where it does harm.
         arguments: The parts' own arguments by role, such as {"set_encoder": {"hidden": 32}}.

@@ -54,7 +54,7 @@ class Weights(nn.Module, HubMixin):
         *,
         set_encoder: str | type[Encoder] | nn.Module = "backbone",
         generator: str | type[FilmGenerator] | nn.Module = "compact",
-        taps: bool = True,
+        taps: bool | None = None,
         amounts: Sequence[float] = (1.0,),
         arguments: Mapping[str, Mapping[str, Any]] | None = None,
         image_size: int | None = None,
@@ -122,7 +122,12 @@ class Weights(nn.Module, HubMixin):
 
     @classmethod
     def pretrained(cls, name: str = SHIPPED[0], *, backbone: BackboneSource | None = None) -> Self:
-        """Open a shipped model: "dinov2-small", "siglip-base" or "resnet18". `backbone` is as in `load`."""
+        """Open a shipped model.
+
+        Args:
+            name: "dinov2-small", "siglip-base", "resnet18", or "cnaps-resnet18", whose FiLM is from `z_G`.
+            backbone: As in `load`.
+        """
         return cls.load(models.shipped_path(name), backbone=backbone)
 
     @classmethod
@@ -230,8 +235,8 @@ class Weights(nn.Module, HubMixin):
 
     @property
     def is_frozen(self) -> bool:
-        """Whether an image's features are the same in every task."""
-        return self.set_encoder is None and not self.blend_weights and not self.head.tunes_backbone
+        """Whether an image's features are the frozen backbone's in every task."""
+        return not (self.set_encoder or self.taps or self.blend_weights or self.head.tunes_backbone)
 
     def _half(self) -> bool:
         if self.precision not in get_args(Precision):
@@ -254,7 +259,7 @@ class Weights(nn.Module, HubMixin):
             "head": self.head,
         }
         # A head that was swapped in has only the taps that the model was built with.
-        lacks_taps = self.taps is None and not self.head.reads_views and self.set_encoder is not None
+        lacks_taps = self.taps is None and not self.head.reads_views
         taps = self.architecture.taps and not (lacks_taps and self.backbone.tap_stages)
         return assembly.described(replace(self.architecture.with_fallback(False), taps=taps), modules)
 

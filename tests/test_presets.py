@@ -95,3 +95,14 @@ def test_autoregressive_film_keeps_its_features_in_range_at_high_rates(birds, tm
     before = model.adapt(*support).example_features.norm()
     train(model, tasks, tmp_path, Recipe(steps=14, schedule="constant", resplits=0, fallback=False, **rates))
     assert model.adapt(*support).example_features.norm() < 20 * before
+
+
+def test_no_adaptation_differs_from_the_default_in_film_alone(tiny_resnet, tmp_path):
+    adapted, plain = (CNAPs(tiny_resnet, each, image_size=32) for each in ("film", "none"))
+    assert adapted.head.width == plain.head.width > plain.backbone.width
+    assert CNAPs(tiny_resnet, "none", "ridge").is_frozen
+    tapped = CNAPs(tiny_resnet, "none", "ridge", taps=True, image_size=32)
+    tapped.save(tmp_path / "file")
+    tasks = [each.condition(SUPPORT, LABELS) for each in (tapped, CNAPs.load(tmp_path / "file"))]
+    assert tasks[0].embed(QUERY).shape[1] == plain.head.width and not tapped.is_frozen
+    close(*(task.logits(QUERY) for task in tasks))

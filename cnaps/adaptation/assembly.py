@@ -29,8 +29,12 @@ class Parts(NamedTuple):
 
 
 def resolved(architecture: Architecture, backbone: Backbone) -> Architecture:
-    """With the head that suits the backbone, where none was named."""
-    return replace(architecture, head=architecture.head or ("evidence" if backbone.has_text else "linear"))
+    """With the head that suits the backbone, and the taps that suit the head, where they were left open."""
+    head = architecture.head or ("evidence" if backbone.has_text else "linear")
+    is_baseline = architecture.adaptation == "none" and head != "linear"
+    return replace(
+        architecture, head=head, taps=not is_baseline if architecture.taps is None else architecture.taps
+    )
 
 
 def name_of(role: str, given: Any) -> Any:
@@ -65,7 +69,7 @@ def assemble(architecture: Architecture, backbone: Backbone, seed: int, given: M
     head: Any = architecture.head if given["head"] is None else given["head"]
     head = find_part(Head, head) if isinstance(head, str) else head
     width = _plain_width(head, backbone)
-    has_taps = adapts and architecture.taps and backbone.tap_stages and not head.reads_views
+    has_taps = architecture.taps and backbone.tap_stages and not head.reads_views
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         generator = _generator(architecture, backbone, given["generator"])
@@ -74,7 +78,7 @@ def assemble(architecture: Architecture, backbone: Backbone, seed: int, given: M
             encoder = build_part(Encoder, encoder, arguments.get("set_encoder"), **context)
         # A head that was built for the backbone's own features reads those alone.
         if has_taps and (isinstance(head, type) or head.width != width):
-            taps = TapNetwork(backbone)
+            taps = TapNetwork(backbone, reads_z=adapts)
         read = width + (taps.width if taps else 0)
         if isinstance(head, type):
             head = build_part(Head, head, arguments.get("head"), width=read, backbone=backbone)

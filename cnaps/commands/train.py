@@ -45,6 +45,9 @@ def run(
             training, validation, splits = (_domains if options.recipe == "transfer" else _splits)(
                 data, options
             )
+            if folder.resumes and parts.adaptation == "none" and parts.taps:
+                # An earlier release's config says that such a run has taps, and its checkpoint knows better.
+                parts = replace(parts, taps=ranks.from_first(folder.read).identity["settings"]["taps"])
             part_flags = as_flags(parts) if start is None else _asked_for(parts)
             model = _new_model(parts, recipe) if start is None else _loaded_model(start, part_flags, folder)
             folder.restore_preprocessing(model)

@@ -48,7 +48,8 @@ class Architecture:
         set_encoder: What summarises the support set: backbone (its early maps), labelled (how well each view
             parts the classes), variational, original, constant (a control), or your own Encoder class.
         generator: The network behind "film": compact, shared, original, none, or your own FilmGenerator.
-        taps: Let the head of an adapted model also read the backbone's middle stages.
+        taps: Let the head also read the backbone's middle stages. By default it does, except in a frozen
+            baseline, which has no adaptation and another head than linear.
         amounts: Shares of the generator's FiLM, among which each support set chooses. A 0 after the others
             is a fallback: the frozen backbone with an untrained head, which training never takes.
         arguments: The parts' own arguments, by role.
@@ -67,7 +68,7 @@ class Architecture:
     norm: Literal["batch", "task"] = "batch"
     set_encoder: str = "backbone"
     generator: str = "compact"
-    taps: bool = True
+    taps: bool | None = None
     amounts: tuple[float, ...] = (1.0,)
     arguments: dict = field(default_factory=dict)
 

@@ -40,19 +40,21 @@ class TapNetwork(nn.Module):
 
     learning_rates = {"scalars": "scalar"}
 
-    def __init__(self, backbone: Backbone) -> None:
+    def __init__(self, backbone: Backbone, reads_z: bool) -> None:
         super().__init__()
         widths = [backbone.map_widths[stage + 1] for stage in backbone.tap_stages]
         self.width = sum(widths) + len(widths) * GRID**2 * _GRID_CHANNELS
         self.projections = nn.ParameterList(
             nn.init.orthogonal_(torch.empty(width, _GRID_CHANNELS)) for width in widths
         )
-        self.by_task = nn.Linear(SUMMARY_WIDTH, 2 * len(widths), bias=False)
-        nn.init.zeros_(self.by_task.weight)
+        self.by_task = nn.Linear(SUMMARY_WIDTH, 2 * len(widths), bias=False) if reads_z else None
+        if self.by_task:
+            nn.init.zeros_(self.by_task.weight)
         self.scalars = nn.Parameter(torch.zeros(2 * len(widths)))
 
-    def forward(self, z: Tensor) -> list[Tap]:
-        """`z_G` [64] to one tap for each tapped stage."""
-        gains = _MAX_GAIN * torch.sigmoid(_START + 4 * (self.scalars + self.by_task(z)))
+    def forward(self, z: Tensor | None) -> list[Tap]:
+        """`z_G` [64] to one tap for each tapped stage. Without it, all tasks get the same gains."""
+        values = self.scalars + self.by_task(z) if self.by_task else self.scalars
+        gains = _MAX_GAIN * torch.sigmoid(_START + 4 * values)
         pairs = zip(self.projections, gains.view(-1, 2), strict=True)
         return [Tap(projection.clone(), gain) for projection, gain in pairs]

@@ -44,12 +44,19 @@ def _model(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
 def _model_amounts(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """Before version 4, a last amount of 0 was trained like any other, so it must not stay the last."""
     drop_fallback_weights(header, tensors)
+    _without_idle_taps(header["parts"])
     # The linear head had to learn the correction for class sizes, and would now make it twice.
     if "head.bias_by_share" in tensors:
         for name in ("head.gain_by_share", "head.bias_by_share"):
             tensors[name].zero_()
     if (amounts := header["parts"].get("amounts")) and amounts[-1] == 0 and any(amounts):
         amounts.append(max(amounts))  # a tie goes to the first, so naming one again changes no answer
+
+
+def _without_idle_taps(parts: dict[str, Any]) -> None:
+    """A model without adaptation had no taps, whatever its settings said."""
+    if parts.get("adaptation") == "none":
+        parts["taps"] = False
 
 
 def _checkpoint(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -67,6 +74,7 @@ def _checkpoint_identity(header: dict[str, Any], tensors: dict[str, Tensor]) -> 
     settings = {"prior_share": 0.0, "unfreeze": 0, "optimiser": "adam", "patience": 0, "fallback": True}
     settings |= {"optimiser's arguments": {"weight_decay": 0.0}, "loss's arguments": {"label_smoothing": 0.0}}
     settings |= {"callbacks": [], "amounts": [1.0], "arguments": {}} | header.pop("settings")
+    _without_idle_taps(settings)
     settings.setdefault(
         "schedule's arguments", {"warm_up": 0.1} if settings["schedule"] == "one-cycle" else {}
     )

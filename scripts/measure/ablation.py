@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cnaps import CNAPs
+from cnaps.heads import EvidenceHead
 from cnaps.training.grams import Batch, Domain, Embedded, draw, posterior_mean
 from cnaps.training.priors import fitted_shape
 from scripts.measure.shared import command_line, domains, kept, print_table, shipped
@@ -47,11 +48,15 @@ def rows_of(untrained: CNAPs, model: CNAPs, sample: Embedded, shot: int) -> dict
         for domain in (Domain.of(untrained, sample), Domain.of(model, sample))
     )
     final = torch.zeros_like(plain.plain.spreads).index_fill(1, torch.tensor(0), 1)
+    assert isinstance(untrained.head, EvidenceHead)
+    start = untrained.head.prior[0].expand(TASKS, -1)
+    noise = start[:, -4].exp()
     logits, merits = batch.answer(model)
     amounts = range(len(logits))
     return {
-        "frozen, ridge": plain.accuracy(scores(plain, 0, final, torch.full((TASKS,), 0.3))),
-        "views, weighted by evidence": plain.accuracy(plain.answer(untrained)[0][0]),
+        "frozen, ridge": plain.accuracy(scores(plain, 0, final, noise)),
+        "all views, at fixed weights": plain.accuracy(scores(plain, 0, start[:, :-4].softmax(1), noise)),
+        "weighted by evidence": plain.accuracy(plain.answer(untrained)[0][0]),
         "nuisances damped": batch.accuracy(batch.answer(untrained)[0][0]),
         "learned priors": batch.accuracy(logits[0]),
         "FiLM, always": batch.accuracy(logits[-1]),

@@ -20,7 +20,6 @@ from torch.nn import functional as F
 
 import cnaps
 from cnaps import Classifier
-from cnaps.config.settings import SHIPPED
 from cnaps.evaluation.metrics import ece
 from cnaps.examples import Examples
 from cnaps.fitted import Fitted
@@ -29,7 +28,7 @@ from cnaps.training.calibration import Trial, fit_calibration
 from cnaps.uncertainty.calibration import Calibration
 from episodes.batches import labelled_batch
 from episodes.classes import Classes
-from scripts.measure.shared import shipped
+from scripts.measure.shared import TRANSFER_MODELS, shipped
 
 Domains = Mapping[str, tuple[Tensor, Tensor]]
 KINDS = ("wide", "narrow")
@@ -117,7 +116,7 @@ def write(domains: Domains) -> None:
 def embedded(subset: Path, work: Path, *roles: str) -> dict[str, tuple[Tensor, Tensor]]:
     """The shipped backbones' features at unit length. Only the quickest reads more than the valid domains."""
     domains = {}
-    for name in SHIPPED:
+    for name in TRANSFER_MODELS:
         model = shipped(name, work)
         for role in (role for role in roles if role == "valid" or name == "resnet18"):
             for folder in sorted((subset / role).iterdir()):

@@ -22,6 +22,8 @@ from cnaps.evaluation.metrics import ece
 from cnaps.heads import RidgeHead
 from episodes import Dataset, Episode, open_dataset
 
+TRANSFER_MODELS = ("dinov2-small", "siglip-base", "resnet18")
+
 
 class StoredFeatures(FeatureCache):
     """A file for each image in a folder, which all scripts share."""
@@ -179,7 +181,7 @@ def kept(path: Path, compute: Callable[..., Any], *arguments: Any) -> Any:
     return pickle.loads(path.read_bytes())
 
 
-def command_line(description: str | None, models: Sequence[str] = SHIPPED) -> argparse.ArgumentParser:
+def command_line(description: str | None, models: Sequence[str] = TRANSFER_MODELS) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("subset", type=Path, help="what subset.py wrote")
     parser.add_argument("work", type=Path, help="keeps the features, and each finished step")

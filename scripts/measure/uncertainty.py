@@ -46,9 +46,7 @@ def rebuilt(model: CNAPs, **parts: Any) -> CNAPs:
     chosen = {
         name: getattr(model.architecture, name) for name in ("set_encoder", "generator", "amounts")
     } | parts
-    head = (
-        {} if chosen["head"] == "sngp" else {"nuisances": model.architecture.arguments["head"]["nuisances"]}
-    )
+    head = {"nuisances": model.architecture.arguments["head"]["nuisances"]}
     chosen["arguments"] = {"head": head} | parts.get("arguments", {})
     new = CNAPs(model.backbone, taps=False, **chosen)
     new.load_state_dict(model.state_dict(), strict=False)
@@ -67,7 +65,6 @@ class Methods:
             "evidence head, task temperature": (self.plain, 1),
             "no temperature": (self.untempered, 1),
             "Gaussian-process head": (lambda: self.changed(head="gp"), 1),
-            "SNGP-style head, on the final features": (lambda: self.changed(head="sngp", amounts=(1,)), 1),
             "variational `z_G`": (self.variational, _SAMPLES),
             "SWAG": (self.swag, _SAMPLES),
             "MC dropout": (self.plain, _SAMPLES),

@@ -87,3 +87,9 @@ def test_a_run_outlasts_a_change_of_the_shipped_model_that_it_began_from(
     command("train", "--out", tmp_path / "run", "--resume")
     resumed, unbroken = (CNAPs.load(tmp_path / name).state_dict() for name in ("run", "unbroken"))
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+def test_an_old_run_without_adaptation_gets_no_taps(command, birds, tmp_path):
+    run = shutil.copytree(FOLDER.with_name("version_3") / "run", tmp_path / "run")
+    command("train", "--plugins", FOLDER / "old_parts.py", "--data", birds, "--out", run, "--resume")
+    assert CNAPs.load(run).is_frozen and CNAPs.load(FOLDER.with_name("version_3") / "run").is_frozen

@@ -8,7 +8,7 @@ import pytest
 
 from cnaps import Classifier
 
-FOLDER = Path(__file__).parent / "version_3"
+FOLDER = Path(__file__).parent / "features_version_3"
 
 
 @pytest.mark.parametrize("width", [4, 40])
