@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -128,8 +129,10 @@ def birds(tmp_path_factory, write_classes):
 
 @pytest.fixture
 def manual_folder(tmp_path, birds, monkeypatch):
-    """The working folder of the manual's examples: it holds birds/, examples/ and photos/."""
+    """The working folder of the manual's examples: it holds birds/, datasets/, examples/ and photos/."""
     (tmp_path / "birds").symlink_to(birds)
+    for name in ("owls", "wrens"):
+        shutil.copytree(birds / "test", tmp_path / "datasets" / name / "test")
     (tmp_path / "runs" / "demo").mkdir(parents=True)
     (tmp_path / "runs" / "demo" / "characters").symlink_to(birds)
     photos = {f"examples/{k}/{n}.jpg": f"test_{k}/{n}.png" for k in range(4) for n in range(3)}

@@ -8,7 +8,7 @@ from cnaps.config.limits import check_limits
 from cnaps.config.parts import CONTEXT
 
 DEFAULT_BACKBONE = "timm/resnet18.a1_in1k"
-SHIPPED = ("dinov2-small", "siglip-base", "resnet18")
+SHIPPED = ("dinov2-small", "siglip-base", "resnet18", "cnaps-resnet18")
 SUMMARY_WIDTH = 64  # of z_G
 CHECKPOINT_FILE = "checkpoint.safetensors"
 CONFIG_FILE = "config.yaml"
