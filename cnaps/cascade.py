@@ -136,7 +136,7 @@ class Cascade(Classifier):
         task, fitted = self.task, self.task.fitted
         side = small_side(task.embedder.frozen, task.embedder.preprocessing.image_size)
         # A pile helps only the full head, and a network that was tuned on the examples would flatter them.
-        if not side or not fitted or fitted.examples.pile is not None or task.untuned:
+        if not side or not fitted or fitted.examples.pile is not None or fitted.examples.is_tuned:
             return None
         return None if self._is_dropped or fitted.model_head.tunes_backbone else task.at_size(side)
 

@@ -16,7 +16,6 @@ from cnaps.config.limits import check_limits
 from cnaps.embedder import Embedder
 from cnaps.feature_tasks import feature_task
 from cnaps.features.pixels import Pixels
-from cnaps.heads.novelty import class_directions
 from cnaps.heat_maps import heat_maps
 from cnaps.interop.display import SHOWN, classifier_html
 from cnaps.interop.hub import HubMixin
@@ -69,7 +68,7 @@ class Classifier(HubMixin):
             raise ValueError(f"condition must return a cnaps.Task, not a {type(task).__name__}")
         if stored is None:
             fitted, support = task.learned("a new classifier")
-            self.directions = class_directions(fitted.examples.features.detach(), fitted.examples.targets)
+            self.directions = fitted.directions
             held_out = fitted.held_out.among(support.positions)
         else:
             answers: dict[str, Any] = under("held_out", stored)

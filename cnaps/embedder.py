@@ -15,15 +15,18 @@ from cnaps.backbones.fast.speedups import pass_size
 from cnaps.compute.chunks import Chunks
 from cnaps.compute.sharing import snapshot_of, view_of
 from cnaps.features.cache import FeatureCache, digest
+from cnaps.features.companions import companion_pass
 from cnaps.features.given import NoBackbone, Rows
 from cnaps.features.pixels import Pixels
 from cnaps.features.views import read_stage
 from cnaps.networks.taps import Tap
 from cnaps.networks.task_norm import TaskNorm
+from cnaps.storage.container import under, with_prefix
 from episodes.batches import Images
 from episodes.preprocessing import Preprocessing
 
 Values = dict[str, Tensor]
+Trace = tuple[Backbone, list[Tensor]]
 
 STAGES_NEEDED = (
     "autoregressive FiLM needs a backbone that runs stage by stage, such as a ResNet or a vision "
@@ -32,10 +35,16 @@ STAGES_NEEDED = (
 
 
 class _Pass(NamedTuple):
-    """Images part of the way through: the activations, and the taps' or views' features [N, k] so far."""
+    """Images part of the way through.
+
+    Attributes:
+        tapped: The taps' or views' features [N, k] so far.
+        beside: The other networks' features [N, m], which follow this one's.
+    """
 
     activations: Tensor
     tapped: Tensor
+    beside: Tensor
 
 
 class Embedder(nn.Module):
@@ -48,7 +57,8 @@ class Embedder(nn.Module):
         half: The backbone runs in bfloat16.
 
     Attributes:
-        side: If set, images are averaged down to it first.
+        side: If set, images are averaged down to it first. Companions still get the whole.
+        untuned: After gradient steps, the network from before them. Its features are the second half.
     """
 
     def __init__(
@@ -69,6 +79,7 @@ class Embedder(nn.Module):
         self.taps, self.views, self.half_precision = nn.ModuleList(taps), views, half
         self.film: list[list[Film]] = []
         self.side: int | None = None
+        self.untuned: Embedder | None = None
         self._task_norms: list[str] = []
 
     def changed(self, **attributes: Any) -> "Embedder":
@@ -124,18 +135,19 @@ class Embedder(nn.Module):
             known = moments[index] if moments else ()
             net.set_submodule(name, TaskNorm(net.get_submodule(name), alpha, *known))
 
-    def forward(self, images: Tensor) -> Tensor:
-        state = self._start(images)
-        for stage in range(self.backbone.stages):
-            state = self._advance(stage, state)
-        return self._features(state)
+    def forward(self, images: Tensor, beside: Tensor | None = None) -> Tensor:
+        """`beside` is what that method gives, where it is known already."""
+        return self._features(self._states(images, beside)[-1])
 
-    def traced(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The features, and the outputs of the stem and of each stage."""
-        states = [self._start(images)]
-        for stage in range(self.backbone.stages):
-            states.append(self._advance(stage, states[-1]))
-        return self._features(states[-1]), [state.activations for state in states]
+    def beside(self, images: Tensor) -> Tensor:
+        """The features [N, m] that FiLM and noise leave alone: the companions', and then the untuned ones."""
+        return self._beside(images)[0]
+
+    def traced(self, images: Tensor) -> tuple[Tensor, list[Trace]]:
+        """The features, and each network with the outputs of its stem and stages."""
+        beside, traces = self._beside(images)
+        states = self._states(images, beside)
+        return self._features(states[-1]), [(self.backbone, [each.activations for each in states]), *traces]
 
     def embed(self, images: Images | Pixels, width: int | None = None) -> Tensor:
         """Features [N, d], or their first `width`. The cache serves 8-bit images that need no gradient."""
@@ -197,11 +209,9 @@ class Embedder(nn.Module):
 
     def _in_passes(self, width: int | None, images: Tensor) -> Tensor:
         """`forward`, on as many images at a time as is quickest."""
-        images = self._sized(images)
-        size = len(images) if self._needs_gradient() else pass_size(self.backbone, images)
-        return (self(images) if size >= len(images) else torch.cat(list(map(self, images.split(size)))))[
-            :, :width
-        ]
+        size = len(images) if self._needs_gradient() else pass_size(self.backbone, self._sized(images[:1]))
+        beside = self.beside(images)
+        return torch.cat(list(map(self, images.split(size), beside.split(size))))[:, :width]
 
     def _through_cache(
         self, cache: FeatureCache, fingerprint: str, pixels: Pixels, width: int | None, positions: Tensor
@@ -235,9 +245,30 @@ class Embedder(nn.Module):
     def _sized(self, images: Tensor) -> Tensor:
         return averaged_to(images, self.side) if self.side and self.side != images.shape[2] else images
 
-    def _start(self, images: Tensor) -> _Pass:
+    def _beside(self, images: Tensor) -> tuple[Tensor, list[Trace]]:
+        features, traces = [images.new_zeros(images.shape[0], 0)], []
+        for companion in self.backbone.companions if self.views else ():
+            with self._autocast(images):
+                views, outputs = companion_pass(companion, images, self.preprocessing)
+            features, traces = [*features, views], [*traces, (companion, outputs)]
+        if self.untuned:
+            plain, more = self.untuned.traced(images)
+            features, traces = [*features, plain], traces + more
+        return torch.cat(features, 1), traces
+
+    def _start(self, images: Tensor, beside: Tensor | None = None) -> _Pass:
+        beside = self.beside(images) if beside is None else beside
         with self._autocast(images):
-            return _Pass(self.backbone.stem(self._sized(images)), images.new_zeros(images.shape[0], 0))
+            return _Pass(
+                self.backbone.stem(self._sized(images)), images.new_zeros(images.shape[0], 0), beside
+            )
+
+    def _states(self, images: Tensor, beside: Tensor | None, stages: int | None = None) -> list[_Pass]:
+        """After the stem, and after each stage or the first few."""
+        states = [self._start(images, beside)]
+        for stage in range(self.backbone.stages if stages is None else stages):
+            states.append(self._advance(stage, states[-1]))
+        return states
 
     def _advance(self, stage: int, before: _Pass) -> _Pass:
         with self._autocast(before.activations):
@@ -247,13 +278,10 @@ class Embedder(nn.Module):
                 tapped = torch.cat([tapped, tap(self.backbone.as_map(activations))], dim=1)
         if self.views and self.backbone.map_widths:
             tapped = torch.cat([tapped, read_stage(self.backbone, stage, activations, tapped.dtype)], dim=1)
-        return _Pass(activations, tapped)
+        return _Pass(activations, tapped, before.beside)
 
     def _stage_inputs(self, stage: int, images: Tensor) -> Tensor:
-        state = self._start(images)
-        for index in range(stage):
-            state = self._advance(index, state)
-        return self._spatial_mean(state)
+        return self._spatial_mean(self._states(images, images[:, :0, 0, 0], stage)[-1])
 
     def _spatial_mean(self, state: _Pass) -> Tensor:
         return self.backbone.as_map(state.activations).mean((2, 3)).to(state.tapped.dtype)
@@ -261,11 +289,9 @@ class Embedder(nn.Module):
     def _features(self, state: _Pass) -> Tensor:
         with self._autocast(state.activations):
             final = self.backbone.pool(state.activations).to(state.tapped.dtype)
-        if self.views:
-            return torch.cat([F.normalize(final), state.tapped], dim=1)
-        if not self.taps:
-            return final
-        return torch.cat([final, state.tapped * final.norm(dim=1, keepdim=True)], dim=1)
+        tapped = state.tapped * final.norm(dim=1, keepdim=True) if self.taps else state.tapped
+        parts = [F.normalize(final) if self.views else final, tapped, state.beside]
+        return torch.cat([part for part in parts if part.shape[1]], dim=1)
 
     def task_values(self) -> Values:
         """Everything that `with_values` needs beside the backbone."""
@@ -273,6 +299,8 @@ class Embedder(nn.Module):
         for stage, films in enumerate(self.film):
             values[f"gamma.{stage}"] = torch.cat([film.gamma for film in films])
             values[f"beta.{stage}"] = torch.cat([film.beta for film in films])
+        if self.untuned:
+            values |= with_prefix("untuned", self.untuned.task_values()) | {"is_tuned": torch.tensor(True)}
         for index, tap in enumerate(self.taps):
             values |= {f"tap_{name}.{index}": value for name, value in tap.named_buffers()}
         for index, name in enumerate(self._task_norms):
@@ -290,6 +318,8 @@ class Embedder(nn.Module):
         taps = list(map(Tap, listed("tap_projection"), listed("tap_gains")))
         settings = self.preprocessing, self.chunks, self.cache
         embedder = Embedder(backbone, *settings, taps=taps, views="views" in values, half=self.half_precision)
+        if "is_tuned" in values:
+            embedder.untuned = self.with_values(under("untuned", values), backbone)
         if listed("norm_alpha"):
             moments = list(zip(listed("norm_mean"), listed("norm_variance"), strict=True))
             embedder.use_task_norm(listed("norm_alpha"), moments)

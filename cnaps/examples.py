@@ -20,11 +20,9 @@ class Examples:
         find_groups: Gives `groups`. The search for look-alikes is spared where nothing reads them.
         z: `z_G` [64], if the model has a set encoder.
         amount: The share of the generator's FiLM under which the features were made.
-        image_size: The side of the images.
         texts: The class names in the backbone's text tower, [way, backbone width], if they were given.
         pile: Features [P, d] of unlabelled images.
-        untuned: The features [N, d] from before any gradient steps. The steps have seen every example, so
-            the head's hyperparameters and all held-out figures come from these.
+        is_tuned: After gradient steps, the features are the tuned ones and then those from before.
     """
 
     features: Tensor
@@ -32,10 +30,9 @@ class Examples:
     find_groups: Callable[[], Tensor | None] = no_groups
     z: Tensor | None = None
     amount: float = 1.0
-    image_size: int = 224
     texts: Tensor | None = None
     pile: Tensor | None = None
-    untuned: Tensor | None = None
+    is_tuned: bool = False
 
     @property
     def groups(self) -> Tensor | None:

@@ -44,8 +44,8 @@ class _Deployed(nn.Module):
         super().__init__()
         embedder, head, preprocessing = task.embedder, task.layer, task.embedder.preprocessing
         # A copy in float32 on the CPU, whatever the classifier runs in.
-        self.embedder = copy.deepcopy(embedder.changed(cache=None)).to("cpu", torch.float32)
-        self.embedder.half_precision = False
+        plain = embedder.changed(cache=None, half_precision=False).with_values(embedder.task_values())
+        self.embedder = copy.deepcopy(plain).to("cpu", torch.float32)
         self.layer = HeadLayer(
             head, {name: _plain(value) for name, value in head.values.items()}, head.head_name
         )

@@ -9,8 +9,9 @@ from torch import Tensor
 from cnaps.config.parts import part_name
 from cnaps.examples import Examples
 from cnaps.heads.base import Head, HeadLayer, Values
-from cnaps.heads.groups import can_be_held_out
-from cnaps.uncertainty.held_out import HeldOut, held_out_novelty
+from cnaps.heads.novelty import class_directions
+from cnaps.storage.container import with_prefix
+from cnaps.uncertainty.held_out import HeldOut
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,55 +21,45 @@ class Fitted:
     model_head: Head
     examples: Examples
 
+    @staticmethod
+    def of(model_head: Head, examples: Examples) -> "Fitted":
+        return (Tuned if examples.is_tuned else Fitted)(model_head, examples)
+
     @cached_property
     def head(self) -> Head:
         """The head with this task's hyperparameters."""
-        examples = self.examples
-        if examples.untuned is None:
-            return self.model_head.for_task(examples)
-        return self.before_steps.head.with_features(examples.features)
+        return self.model_head.for_task(self.examples)
+
+    @property
+    def before_steps(self) -> "Fitted":
+        """Gradient steps have seen every example, so all held-out figures come from before them."""
+        return self
 
     @cached_property
     def layer(self) -> HeadLayer:
         """From features to scores, without the pile."""
-        return self._as_layer(self.head.fit(self.examples.features, self.examples.targets))
+        return self._as_layer(self.values())
+
+    def values(self, pile: Tensor | None = None, temperature: float = 1.0) -> Values:
+        given = self.examples.features, self.examples.targets
+        return self.head.fit(*given) if pile is None else self.head.fit_with_pile(*given, pile, temperature)
 
     def layer_with_pile(self, pile: Tensor, temperature: float) -> HeadLayer:
         """It also keeps the values from before the pile, if the head's own novelty reads any."""
-        values = self.head.fit_with_pile(self.examples.features, self.examples.targets, pile, temperature)
-        plain = {} if type(self.head).novelty is Head.novelty else self.layer.values
+        values = self.values(pile, temperature)
+        plain = {} if type(self.model_head).novelty is Head.novelty else self.layer.values
         changed = {f"plain_{name}": each for name, each in plain.items() if not each.equal(values[name])}
         return self._as_layer(values | changed)
 
     @cached_property
     def held_out(self) -> HeldOut:
         """Each example's scores and novelty, from a head that never saw its group."""
-        given = self.head, self.examples.features, self.examples.targets, self.examples.groups
-        if self.examples.untuned is None:
-            return HeldOut.of(*given)
-        before = self.before_steps.held_out
-        assert before.novelty is not None
-        # Steps can stretch the features as a whole, which only the tuned examples show.
-        novelty = before.novelty.maximum(held_out_novelty(*given))
-        return replace(before, logits=self.stretch * before.logits, novelty=novelty)
+        return HeldOut.of(self.head, self.examples.features, self.examples.targets, self.examples.groups)
 
-    @cached_property
-    def before_steps(self) -> "Fitted":
-        """For a task that took gradient steps."""
-        assert self.examples.untuned is not None
-        return Fitted(self.model_head, replace(self.examples, features=self.examples.untuned, untuned=None))
-
-    @cached_property
-    @torch.no_grad()
-    def stretch(self) -> float:
-        """How much further apart the steps have moved the scores. They get no more certain for that."""
-        examples = self.examples
-        if examples.untuned is None or not len(self.before_steps.held_out.columns):
-            return 1.0
-        held = can_be_held_out(examples.targets, examples.groups)
-        tuned = self.head.held_out_logits(examples.features, examples.targets, examples.groups)[held]
-        before, after = (float(each.std(1).mean()) for each in (self.before_steps.held_out.logits, tuned))
-        return max(after / before, 1.0) if before else 1.0
+    @property
+    def directions(self) -> Tensor:
+        """Each class's direction [way, d], for novelty."""
+        return class_directions(self.examples.features.detach(), self.examples.targets)
 
     def film_score(self) -> float:
         """How well the features suit the task. The amount of FiLM with the highest score is taken."""
@@ -76,3 +67,36 @@ class Fitted:
 
     def _as_layer(self, values: Values) -> HeadLayer:
         return HeadLayer(self.head, values, part_name(type(self.model_head)))
+
+
+class Tuned(Fitted):
+    """Two heads, on the tuned features and on those from before the steps. `HeadLayer` averages their scores.
+
+    The frozen one keeps what steps on a few examples make a backbone forget.
+    """
+
+    @cached_property
+    def before_steps(self) -> Fitted:  # type: ignore[override]
+        untuned = self.examples.features.chunk(2, 1)[1]
+        return Fitted(self.model_head, replace(self.examples, features=untuned, pile=None, is_tuned=False))
+
+    @cached_property
+    def head(self) -> Head:
+        return self.before_steps.head
+
+    @cached_property
+    def held_out(self) -> HeldOut:
+        return self.before_steps.held_out
+
+    @property
+    def directions(self) -> Tensor:
+        halves = self.examples.features.detach().chunk(2, 1)
+        return torch.cat([class_directions(each, self.examples.targets) for each in halves], 1)
+
+    def values(self, pile: Tensor | None = None, temperature: float = 1.0) -> Values:
+        features, targets = self.examples.features.chunk(2, 1)[0], self.examples.targets
+        head = self.head.with_features(features)
+        if pile is None:
+            return self.before_steps.values() | with_prefix("tuned", head.fit(features, targets))
+        own = head.fit_with_pile(features, targets, pile.chunk(2, 1)[0], temperature)
+        return self.before_steps.values(pile.chunk(2, 1)[1], temperature) | with_prefix("tuned", own)

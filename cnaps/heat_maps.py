@@ -1,8 +1,9 @@
 """Heat maps: where in an image the evidence for a class lies.
 
 A position's evidence is g·(a − ā): the first-order fall in the class's score if the position's activation `a`
-were replaced by the image's typical one. It is summed over the stages. Each gradient `g` is counted once, at
-the last map that it passes, so what a class token read is traced back to the patches that it came from.
+were replaced by the image's typical one. Each gradient `g` is counted once, at the last map it passes, so
+what a class token read is traced back to the patches that it came from. Evidence for the class and against it
+is summed apart over the stages of every backbone, and a position shows the larger of the two.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from cnaps.backbones.base import Backbone
 from cnaps.features.pixels import Pixels
 from cnaps.task import Task
 from episodes.classes import Label, Labels, is_ordered, plain_label
@@ -27,6 +29,9 @@ from episodes.images import read_image
 _SIDE = 64
 _BLUR = 0.05  # of the image's side
 _SMALLEST_MAP = 8  # a coarser map passes its gradient on to a finer one before it
+# A transformer gathers evidence in a few tokens that may lie anywhere, and their stage would drown the rest.
+# So each stage's map is divided by its norm to this power. Below 1, a stage that goes unused stays faint.
+_EVENING = 0.75
 _AT_ONCE = 8  # a backward pass keeps every activation
 _CELLS = 8
 
@@ -34,13 +39,13 @@ _CELLS = 8
 def heat_maps(task: Task, pixels: Pixels, label: Label | Labels | None, size: int | None) -> Iterator[Tensor]:
     """A map [H, W] for each image, as `Classifier.explain` describes it."""
     columns = _columns(label, task.classes, len(pixels))
-    has_maps = task.embedder.frozen.map_widths
+    has_maps = all(each.map_widths for each in (task.embedder.frozen, *task.embedder.frozen.companions))
     step = min(task.embedder.chunks.size, _AT_ONCE)
     for start in range(0, len(pixels), step):
         part = slice(start, start + step)
         images, wanted = pixels.raw(part).detach(), None if columns is None else columns[part]
-        maps = _blurred((_by_gradients if has_maps else _by_hiding)(task, images, wanted).cpu())
-        for position, square in enumerate(maps, start):
+        pro, con = _blurred((_by_gradients if has_maps else _by_hiding)(task, images, wanted).cpu()).unbind(1)
+        for position, square in enumerate(pro.where(pro >= con, -con), start):
             picture, is_cropped = pixels.picture(position)
             yield _in_frame(square, picture.height, picture.width, is_cropped, size)
 
@@ -98,7 +103,7 @@ def _scores(logits: Tensor, columns: Tensor) -> Tensor:
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _by_gradients(task: Task, images: Tensor, columns: Tensor | None) -> Tensor:
-    """Maps [Q, 64, 64] from one pass forwards and one back."""
+    """Maps [Q, 2, 64, 64] for and against, from one pass forwards and one back."""
     # Copies, since tensors that were made in inference mode can't take part in a backward pass.
     own, head = (
         {name: value.detach().clone() for name, value in values.items()}
@@ -106,36 +111,39 @@ def _by_gradients(task: Task, images: Tensor, columns: Tensor | None) -> Tensor:
     )
     frozen = task.embedder.frozen
     frozen = copy.deepcopy(frozen) if next(frozen.parameters()).is_inference() else frozen
-    embedder = task.embedder.with_values(own, frozen).changed(half_precision=False)
+    embedder = task.embedder.changed(half_precision=False).with_values(own, frozen)
     inputs = task.embedder.pixels(images)[:].clone().requires_grad_()
-    backbone, maps = embedder.backbone, inputs.new_zeros(len(images), 1, _SIDE, _SIDE).float()
+    maps = inputs.new_zeros(len(images), 2, _SIDE, _SIDE).float()
 
-    def place(activations: Tensor, gradient: Tensor) -> Tensor:
+    def place(backbone: Backbone, finest: int, activations: Tensor, gradient: Tensor) -> Tensor:
         """Adds the evidence of one stage's positions, and lets only the rest of the gradient go on."""
         values, gradient = backbone.positions(activations), gradient.clone()
-        if values.shape[3] >= min(_SMALLEST_MAP, backbone.positions(stages[0]).shape[3]):
+        if values.shape[3] >= min(_SMALLEST_MAP, finest):
             typical = values.flatten(2).median(2).values[:, :, None, None]
             evidence = (backbone.positions(gradient) * (values - typical)).sum(1, keepdim=True)
-            density = evidence.float() * values.shape[2:].numel()
-            maps.add_(F.interpolate(density, (_SIDE, _SIDE), mode="bilinear"))
+            density = _for_and_against(evidence * values.shape[2:].numel())
+            maps.add_(
+                density / density.flatten(1).norm(dim=1).clamp(min=1e-12)[:, None, None, None] ** _EVENING
+            )
             backbone.positions(gradient).zero_()
         return gradient
 
-    features, stages = embedder.traced(inputs)
-    for activations in stages:
-        activations.register_hook(partial(place, activations.detach()))
-    logits = task.layer.logits(head, features) / task.likelihood.temperature
+    features, traces = embedder.traced(inputs)
+    for backbone, outputs in traces:
+        for activations in outputs if backbone.map_widths else ():
+            finest = backbone.positions(outputs[0]).shape[3]
+            activations.register_hook(partial(place, backbone, finest, activations.detach()))
+    logits = task.layer.scores(head, features) / task.likelihood.temperature
     if not logits.requires_grad:
         return _by_hiding(task, images, columns)
     columns = logits.argmax(1) if columns is None else columns.clone()
     torch.autograd.grad(_scores(logits, columns).sum(), inputs)
-    stages.clear()  # the hooks refer to the list, and it to them
-    return maps[:, 0]
+    return maps
 
 
 @torch.no_grad()
 def _by_hiding(task: Task, images: Tensor, columns: Tensor | None) -> Tensor:
-    """Maps [Q, 64, 64] of a network that shows no maps: the fall in the score as each part is hidden."""
+    """The same of a network that shows no maps: the fall in the score as each part is hidden."""
     logits = task.logits(images)
     columns = logits.argmax(1) if columns is None else columns
     falls, counts = logits.new_zeros(len(images), 1, _CELLS, _CELLS), logits.new_zeros(_CELLS, _CELLS)
@@ -146,7 +154,13 @@ def _by_hiding(task: Task, images: Tensor, columns: Tensor | None) -> Tensor:
         hidden = typical.where(F.interpolate(window[None, None], images.shape[2:]).to(images) > 0, images)
         fall = _scores(logits - task.logits(hidden), columns)
         falls, counts = falls + fall[:, None, None, None] * window * _CELLS**2 / 4, counts + window
-    return F.interpolate((falls / counts).float(), (_SIDE, _SIDE), mode="bilinear")[:, 0]
+    return _for_and_against(falls / counts)
+
+
+def _for_and_against(evidence: Tensor) -> Tensor:
+    """[Q, 1, h, w] as its positive and its negative part, [Q, 2, 64, 64]."""
+    resized = F.interpolate(evidence.float(), (_SIDE, _SIDE), mode="bilinear")
+    return torch.cat([resized, -resized], 1).clamp(min=0)
 
 
 def _blurred(maps: Tensor) -> Tensor:

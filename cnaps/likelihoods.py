@@ -47,9 +47,9 @@ class Categorical:
         temperature = math.exp(self.calibration.log_temperature)
         # Without regressions the held-out scores aren't needed, and training is spared them.
         if self.calibration.regressions:
-            plain = fitted if fitted.examples.untuned is None else fitted.before_steps
+            plain = fitted.before_steps
             temperature = self.calibration.temperature(plain.examples.features, plain.held_out)
-        return replace(self, temperature=fitted.stretch * temperature, pile_factor=1.0)
+        return replace(self, temperature=temperature, pile_factor=1.0)
 
     def as_confident(self, before: Tensor, after: Tensor) -> Self:
         """Under which a pile's scores [P, way] are as confident as before it shaped the head.

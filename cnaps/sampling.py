@@ -28,14 +28,14 @@ _SHARED_BYTES = 256 << 20
 
 
 class _Network(nn.Module):
-    """Preprocessed images [N, 3, H, W] to scores [N, way] and features [N, d]."""
+    """Preprocessed images [N, 3, H, W] and their `beside` to scores [N, way] and features [N, d]."""
 
     def __init__(self, task: Task) -> None:
         super().__init__()
         self.embedder, self.head = task.embedder, task.layer
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.embedder(images)
+    def forward(self, images: Tensor, beside: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.embedder(images, beside)
         return self.head(features), features
 
 
@@ -94,8 +94,8 @@ def _sampled(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Calibrated logits [Q, way] and features [Q, d] of each sample in turn, for one chunk of images."""
     if not isinstance(noise, Readapting):
-        inputs = task.embedder.pixels(images)[:]
-        for scores, features in _sampler(task, noise, images).stream(inputs, samples=samples, seed=seed):
+        inputs = _inputs(task, task.embedder.pixels(images)[:])
+        for scores, features in _sampler(task, noise, images).stream(*inputs, samples=samples, seed=seed):
             yield task.likelihood.logits(scores), features
         return
     scales = torch.linspace(1, task.embedder.frozen.exit_scale, samples, dtype=torch.float64).tolist()
@@ -128,9 +128,13 @@ def _readapted(task: Task, example: Images, seed: int, sample: int, noise: Noise
 def _sampler(task: Task, noise: Noise, example: Images) -> MonteCarlo:
     if repr(noise) not in task.samplers:
         sampler = MonteCarlo(_Network(task), noise)
-        sampler.layers(task.embedder.pixels(example)[:1])
+        sampler.layers(*_inputs(task, task.embedder.pixels(example)[:1]))
         task.samplers[repr(noise)] = sampler
     return task.samplers[repr(noise)]
+
+
+def _inputs(task: Task, images: Tensor) -> tuple[Tensor, Tensor]:
+    return images, task.embedder.beside(images)
 
 
 def _other_task(task: Task, which: int | Draw) -> Task:

@@ -107,8 +107,6 @@ def _examples_state(task: Task, fitted: Fitted, support: Support) -> tuple[Heade
         "support": _tensor_fields(support),
         "model_head": _held(head),
     }
-    if task.untuned:
-        groups["untuned"] = task.untuned.task_values()
     if most and most.features is not None:
         header["small"] = {"side": most.embedder.side, "amount": most.amount}
         groups |= {"small_embedder": most.embedder.task_values(), "small": {"features": most.features}}
@@ -133,8 +131,10 @@ def _with_examples(task: Task, kind: type[Head], header: Header, tensors: Tensor
         header["given"],
         header["copies"],
     )
-    size, most = embedder.preprocessing.image_size, None
-    examples = Examples(**own, find_groups=support.find_groups, amount=header["amount"], image_size=size)
+    most = None
+    examples = Examples(
+        **own, find_groups=support.find_groups, amount=header["amount"], is_tuned=task.layer.is_tuned
+    )
     if small := header.get("small"):
         smaller = embedder.with_values(values_under("small_embedder", tensors, like)).changed(
             side=small["side"]
@@ -144,11 +144,10 @@ def _with_examples(task: Task, kind: type[Head], header: Header, tensors: Tensor
     return replace(
         task,
         likelihood=replace(task.likelihood, calibration=calibration),
-        fitted=Fitted(head, examples),
+        fitted=Fitted.of(head, examples),
         support=support,
         options={"names": dict(header["names"])} if header["names"] else {},
         most_film=most,
-        untuned=embedder.with_values(values_under("untuned", tensors, like)) if "untuned" in own else None,
     )
 
 

@@ -43,7 +43,6 @@ class Task:
         fitted: The head and the examples that gave the layer, unless a file left them out.
         support: Where those examples came from.
         model: The model as it was, and the `options` that its `condition` needs to adapt in this way again.
-        untuned: The embedder from before any gradient steps.
 
     Examples:
         >>> from cnaps import CNAPs
@@ -61,7 +60,6 @@ class Task:
     model: Any = None
     options: dict[str, Any] = field(default_factory=dict)
     most_film: MostFilm | None = None
-    untuned: Embedder | None = None
 
     @classmethod
     @without_autocast()
@@ -128,7 +126,7 @@ class Task:
     def refit(self, examples: Examples, **changes: Any) -> Self:
         """The same model's head, fitted to other examples. `changes` replace further fields."""
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "layer"}
-        fields["fitted"] = Fitted(self.learned("refitting")[0].model_head, examples)
+        fields["fitted"] = Fitted.of(self.learned("refitting")[0].model_head, examples)
         return self.of(**fields | changes)
 
     def updated(self, support: Support, new: Pixels) -> Self:
@@ -143,8 +141,6 @@ class Task:
         targets = likelihood.targets(support.labels, examples.targets)
         features = joined(self.embedder, examples.features)
         examples = replace(examples, features=features, targets=targets, find_groups=support.find_groups)
-        if self.untuned and examples.untuned is not None:
-            examples = replace(examples, untuned=joined(self.untuned, examples.untuned))
         if names := self.options.get("names"):
             texts = embed_names(self.embedder.frozen, names, likelihood.classes.names)
             examples = replace(examples, texts=texts.to(features))
@@ -169,8 +165,9 @@ class Task:
         if (embedder := tuned(self.embedder, fitted, pixels, steps, seed)) is None:
             return task
         features = embedder.changed(cache=None).embed(pixels)
-        examples = replace(fitted.examples, features=features, untuned=fitted.examples.features)
-        return task.refit(examples, embedder=embedder, untuned=self.embedder)
+        embedder.untuned = self.embedder
+        both = torch.cat([features, fitted.examples.features], 1)
+        return task.refit(replace(fitted.examples, features=both, is_tuned=True), embedder=embedder)
 
     def with_pile(self, pile: Images, seed: int = 0) -> Self:
         """The task as shaped by a sample of these unlabelled images, or of their features [P, d]."""
@@ -202,7 +199,9 @@ class Task:
         if features is None or embedder.side != side:
             embedder = embedder.changed(side=side)
             features = embedder.embed(self.support_pixels("an early exit"))
-        small = replace(examples, features=features, amount=amount, image_size=side, untuned=None, pile=None)
+        small = replace(
+            examples, features=features, amount=amount, is_tuned=bool(embedder.untuned), pile=None
+        )
         return self.refit(small, embedder=embedder, most_film=MostFilm(embedder, amount, features))
 
     def learned(self, purpose: str) -> tuple[Fitted, Support]:

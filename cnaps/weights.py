@@ -77,6 +77,9 @@ class Weights(nn.Module, HubMixin):
             self.image_size = image_size
         if not self.backbone.is_known:
             try_out(self.backbone, self.image_size, adaptation != "none")
+        for companion in self.backbone.companions:
+            if not companion.is_known:
+                try_out(companion, companion.preprocessing.image_size, with_film=False)
         self._chunk_size: int | None = None
         self.precision: Precision = "auto"
         self.calibration = Calibration()
@@ -87,6 +90,8 @@ class Weights(nn.Module, HubMixin):
 
         parts = assembly.assemble(self.architecture, self.backbone, seed, given)
         self.feature_adaptation_network, self.set_encoder, self.taps, self.head, self.blend_weights = parts
+        if len(opening.sources_of(backbone)) > 1 and not self.head.reads_views:
+            raise ValueError("several backbones need a head that weighs their views: evidence or gp")
         self.swag: WeightPosterior | None = None
         self._noise = noise or (Posterior() if has_posterior(self) else Dropout())
         self._noise_is_given = noise is not None

@@ -45,7 +45,7 @@ def test_updates_after_loading(shipped, tiny_resnet, tmp_path, kind):
     is_head = kind not in ("shipped", *options)
     model = CNAPs(tiny_resnet, "none" if kind == "maml" else "film", kind) if is_head else shipped
     kept = model.adapt(images, torch.arange(9) % 3 if kind == "steps" else labels, **options.get(kind, {}))
-    assert bool(kept.task.untuned) == (kind == "steps")
+    assert bool(kept.task.embedder.untuned) == (kind == "steps")
     # A new class, a frame of an old burst, a corrected label and a copy.
     frame = Image.fromarray(np.roll(np.asarray(images[0]), 1, 1))
     rounds = [([glyph(3, 0, 7), frame], [3, 0], [None, None]), (images[3:5], [2, 1], ["a", None])]

@@ -119,7 +119,7 @@ def test_readapting_without_noise_gives_the_plain_answer(model, way):
         "steps": {"steps": 2},
     }[way]
     classifier = model.adapt(images, labels.roll(2) if way == "steps" else labels, **options)
-    assert {"pile": classifier.task.fitted.examples.pile, "steps": classifier.task.untuned}.get(
+    assert {"pile": classifier.task.fitted.examples.pile, "steps": classifier.task.embedder.untuned}.get(
         way, True
     ) is not None
     queries = glyphs([1] * 3, 200)[0]

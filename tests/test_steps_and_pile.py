@@ -122,6 +122,6 @@ def test_a_large_pile_is_sampled_embedded_once_and_not_read_at_five_shots(tiny_r
 def test_steps_on_a_hard_task_do_not_raise_the_confidence_beyond_the_accuracy(resnet):
     support, (queries, truth) = glyphs([4] * 5, 0, 11), glyphs([20] * 5, 100, 11)
     plain, tuned = (resnet.adapt(*support, steps=n) for n in (0, 15))
-    assert tuned.task.likelihood.temperature > plain.task.likelihood.temperature
+    close(tuned.predict(queries).novelty, plain.predict(queries).novelty, atol=1e-4, rtol=0)
     prediction = tuned.predict(queries)
     assert prediction.confidence.mean() < accuracy(prediction, truth) + 0.1

@@ -61,7 +61,7 @@ class Adaptation:
     head: Head
 
     def under(self, amount: float, side: int | None = None, film: Films | None = None) -> Adapted:
-        """With `side`, the images are averaged down, and are judged as if they had their full size.
+        """With `side`, the images are averaged down.
 
         `film` takes the place of the generator's.
         """
@@ -91,8 +91,7 @@ class Adaptation:
         else:
             features = embedder.adapt(support.images, generate if film is None else lambda _: film)
         embedder.chunks = support.chunks.exact  # LITE samples the support set, and never the queries
-        size = frozen.preprocessing.image_size
-        examples = Examples(features, support.targets, support.find_groups, z, amount, size, self.texts)
+        examples = Examples(features, support.targets, support.find_groups, z, amount, self.texts)
         return Adapted(embedder, Fitted(head, examples))
 
     def under_film(self, film: Films, architecture: Architecture) -> Adapted:

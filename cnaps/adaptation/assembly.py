@@ -30,7 +30,7 @@ class Parts(NamedTuple):
 
 def resolved(architecture: Architecture, backbone: Backbone) -> Architecture:
     """With the head that suits the backbone, and the taps that suit the head, where they were left open."""
-    head = architecture.head or ("evidence" if backbone.has_text else "linear")
+    head = architecture.head or ("evidence" if backbone.has_text or backbone.companions else "linear")
     is_baseline = architecture.adaptation == "none" and head != "linear"
     return replace(
         architecture, head=head, taps=not is_baseline if architecture.taps is None else architecture.taps

@@ -2,7 +2,7 @@
 
 Each step lowers the head's held-out loss on fresh random crops of a batch of examples. The network keeps a
 share of the change, which the untuned held-out error sets. A backbone that already tells the classes apart
-has little to gain, and steps on a few examples make it forget what it knew.
+has little to gain. `Tuned` then averages the tuned network's scores with the frozen one's.
 """
 
 import logging

@@ -38,6 +38,9 @@ class Backbone(Part, nn.Module):
         width: The number of its features.
         preprocessing: What it expects. By default 84 pixels, normalised as for ImageNet.
 
+    Attributes:
+        companions: Further backbones, whose views join this one's. They get no FiLM.
+
     Examples:
         >>> import torch
         >>> from torch import nn
@@ -90,6 +93,7 @@ class Backbone(Part, nn.Module):
         # A subclass whose arguments are plain values has built the network, and may hold on to its parts.
         is_own = self._builds_net or part_arguments(self) is not None
         self.net = (net if is_own else copy.deepcopy(net)).eval().requires_grad_(False)
+        self.companions: Any = nn.ModuleList()
         self.width = width
         self.preprocessing = preprocessing or Preprocessing()
         self.film_layers = self.find_film_layers()
@@ -144,6 +148,12 @@ class Backbone(Part, nn.Module):
         if isinstance(texts, str) or not texts or not all(isinstance(text, str) for text in texts):
             raise ValueError(f"texts must be a list of one or more strings, not {texts!r}")
         return self.text(texts).to(next(self.parameters()))
+
+    def own_state(self) -> dict[str, Tensor]:
+        """The state dict without the companions'."""
+        return {
+            name: value for name, value in self.state_dict().items() if not name.startswith("companions.")
+        }
 
     @property
     def stages(self) -> int:

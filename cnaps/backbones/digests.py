@@ -16,7 +16,7 @@ _identities: dict[tuple, str] = {}
 def checksum(backbone: Backbone) -> int:
     """Of every weight as float32, so that a move to another device or an exact cast doesn't change it."""
     value = 0
-    for tensor in backbone.state_dict().values():
+    for tensor in backbone.own_state().values():
         value = zlib.crc32(_bytes(tensor), value)
     return value
 
@@ -30,7 +30,8 @@ def identity(backbone: Backbone) -> str:
     tensors = [*backbone.parameters(), *backbone.buffers()]
     kind = (type(backbone).__qualname__, part_arguments(backbone), backbone.stages, tensors[0].dtype)
     mode = ("fast", backbone.rounding, backbone.merges_tokens) if backbone.is_fast else ()
-    digest = hashlib.sha256(repr((*kind, *mode)).encode())
+    others = [(type(each).__qualname__, each.preprocessing) for each in backbone.companions]
+    digest = hashlib.sha256(repr((*kind, *mode, *others)).encode())
     for tensor in tensors:
         flat = tensor.detach().reshape(-1)
         digest.update(_bytes(flat[:: len(flat) // _SAMPLED | 1]))
@@ -39,7 +40,8 @@ def identity(backbone: Backbone) -> str:
     if key not in _identities:
         if len(_identities) >= _REMEMBERED:
             _identities.clear()
-        digest.update(checksum(backbone).to_bytes(4))
+        for each in (backbone, *backbone.companions):
+            digest.update(checksum(each).to_bytes(4))
         _identities[key] = digest.hexdigest()
     return _identities[key]
 

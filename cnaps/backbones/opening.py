@@ -2,13 +2,15 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from itertools import starmap, zip_longest
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from cnaps.backbones import hub
 from cnaps.backbones.base import Backbone, is_frozen_norm
@@ -21,9 +23,11 @@ from cnaps.backbones.timm_models import FilmTimmVit, read_timm
 from cnaps.compute.sharing import view_of
 from cnaps.config.parts import build_part, known_parts, part_arguments, part_name
 from cnaps.storage import original
-from cnaps.storage.container import Header, Tensors
+from cnaps.storage.container import Header, Tensors, under, with_prefix
+from episodes.preprocessing import Preprocessing
 
-BackboneSource = str | os.PathLike[str] | Backbone
+OneSource = str | os.PathLike[str] | Backbone
+BackboneSource = OneSource | Sequence[OneSource]
 
 _ORIGINAL = "original"
 
@@ -48,13 +52,35 @@ class Origin:
 def open_backbone(
     source: BackboneSource, arguments: Mapping[str, Any] | None = None, seed: int = 0
 ) -> Backbone:
-    """The backbone with its pretrained weights. Missing ones are an error.
+    """The backbone with its pretrained weights, and any further sources as its companions.
 
     Args:
-        arguments: For the constructor of a class that `source` names. Any other source takes only
-            `{"stages": 1}`, which runs a timm ViT as one stage.
+        arguments: For the constructor of a class that the first source names.
+            Any other takes only `{"stages": 1}`, which runs a timm ViT as one stage.
         seed: Seeds the weights that such a class leaves random.
     """
+    first, *others = sources_of(source)
+    backbone = _open_new(first, arguments, seed)
+    return (
+        _with_companions(backbone, [_open_new(each, None, seed) for each in others]) if others else backbone
+    )
+
+
+def sources_of(source: BackboneSource) -> list[OneSource]:
+    """Several come as a list, or as one text that joins them with + and is no path itself."""
+    if isinstance(source, str) and not Path(source).expanduser().exists():
+        return list(source.split("+"))
+    return list(source) if isinstance(source, list | tuple) and source else [source]  # type: ignore[list-item]
+
+
+def _with_companions(backbone: Backbone, companions: Sequence[Backbone]) -> Backbone:
+    """A view, since other models may share the backbone."""
+    joined = view_of(backbone)
+    joined.companions = nn.ModuleList(_with_companions(each, []) for each in companions)
+    return joined
+
+
+def _open_new(source: OneSource, arguments: Mapping[str, Any] | None, seed: int) -> Backbone:
     if isinstance(source, str) and source in known_parts(Backbone):
         return _build(source, arguments, seed)
     if arguments and dict(arguments) != {"stages": 1}:
@@ -73,18 +99,40 @@ def original_backbone(state: Tensors, path: Path) -> Backbone:
 def reference(backbone: Backbone) -> tuple[Header, Tensors]:
     """What a file keeps of a backbone: its name, and its weights only if the name doesn't lead to them."""
     origin = backbone.origin or Origin(part_name(type(backbone)))
-    header = {"name": origin.name, "sha256": origin.sha256, "stages": backbone.stages}
+    header: Header = {"name": origin.name, "sha256": origin.sha256, "stages": backbone.stages}
     if origin.revision:
         header["revision"] = origin.revision
     if arguments := part_arguments(backbone):
         header["arguments"] = arguments
     if backbone.film_layers != _without_frozen_norms(backbone):
         header["frozen_norms"] = True
-    return header, {} if _sha256(backbone) else backbone.state_dict()
+    weights = {} if _sha256(backbone) else backbone.own_state()
+    for number, companion in enumerate(backbone.companions):
+        own, tensors = reference(companion)
+        header.setdefault("companions", []).append(own | {"preprocessing": asdict(companion.preprocessing)})
+        weights |= with_prefix(f"companions.{number}", tensors)
+    return header, weights
 
 
 def reopen(header: Header, weights: Tensors, source: BackboneSource | None = None) -> Backbone:
-    """The inverse of `reference`. `source` says where the same backbone is now."""
+    """The inverse of `reference`. `source` says where the backbones are now, or the first few of them."""
+    given: list[Any] = [None] if source is None else sources_of(source)
+    if len(given) == 1 and isinstance(first := given[0], Backbone) and first.companions:
+        given = [_with_companions(first, []), *first.companions[: len(header.get("companions", ()))]]
+    headers = [header, *header.get("companions", ())]
+    if len(given) > len(headers):
+        raise ValueError(f"{len(given)} backbones were given, and this file has {len(headers)}")
+    own = {name: value for name, value in weights.items() if not name.startswith("companions.")}
+    states = [own, *(under(f"companions.{number}", weights) for number in range(len(headers) - 1))]
+    backbone, *others = starmap(_reopen, zip_longest(headers, states, given))
+    if others:
+        backbone = _with_companions(backbone, others)
+        for companion, entry in zip(backbone.companions, headers[1:], strict=True):
+            companion.preprocessing = Preprocessing(**entry["preprocessing"])
+    return backbone
+
+
+def _reopen(header: Header, weights: Tensors, source: OneSource | None) -> Backbone:
     name, sha256 = header["name"], header["sha256"]
     if source in (None, name) and sha256 is None:
         backbone = _build(name, header.get("arguments"))
@@ -128,7 +176,7 @@ def _without_frozen_norms(backbone: Backbone) -> list[list[str]]:
 
 
 def _open(
-    source: BackboneSource, sha256: str | None = None, revision: str | None = None, saved: bool = False
+    source: OneSource, sha256: str | None = None, revision: str | None = None, saved: bool = False
 ) -> Backbone:
     """From the hub, the first copy whose digest is `sha256`, or else the last that there is."""
     if isinstance(source, Backbone):

@@ -76,7 +76,9 @@ def _check_film(backbone: Backbone, images: Tensor) -> None:
         output = backbone(images.clone(), [[Film(1 + each, each) for each in stage] for stage in shifts])
     if output.requires_grad:
         output.sum().backward(inputs=[each for stage in shifts for each in stage])
-    has_others = any(norm_names(child) for name, child in backbone.named_children() if name != "net")
+    has_others = any(
+        norm_names(child) for name, child in backbone.named_children() if name not in ("net", "companions")
+    )
     for names, stage in zip(backbone.film_layers, shifts, strict=True):
         missed = [name for name, shift in zip(names, stage, strict=True) if shift.grad is None]
         if missed and (has_others or missed == names):

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from cnaps.backbones.base import Backbone
 from cnaps.classifier import Classifier
 from cnaps.commands.common import chosen_noise, set_up
 from cnaps.commands.options.predict import Source
@@ -56,7 +57,7 @@ class Adapting:
         for name in task.model or SHIPPED[:1]:
             model = CNAPs.load(name, backbone=task.backbone)
             models[name] = set_up(model, self._machine, device, self._sampling, task.image_size)
-            self._protect_backbone(model.backbone.origin)
+            self._protect_backbones(model.backbone)
             model.cache = self.cache
         say(f"Using {', '.join(f'{name} at {model.image_size} px' for name, model in models.items())}")
         return list(models.values())
@@ -114,7 +115,7 @@ class Adapting:
         if count < total:
             say(f"The last {total - count:,} refit only the head. --full_adaptation adapts to them too")
         classifier = examples.adapt(models, count, names=names or None, steps=task.steps, seed=self._seed)
-        if any(each.task.untuned for each in members(classifier)):
+        if any(each.task.embedder.untuned for each in members(classifier)):
             say(f"Took {counted(task.steps, 'gradient step')} on FiLM. The check below is from before them")
         return classifier
 
@@ -138,8 +139,12 @@ class Adapting:
                 f"{file} was saved {'without' if machine.fast else 'with'} --fast, and queries must go the "
                 "same way as its examples: leave out --fast, or save it again from --support"
             )
-        self._protect_backbone(frozen.origin)
-        others = task.untuned, task.most_film and task.most_film.embedder, early and early.task.embedder
+        self._protect_backbones(frozen)
+        others = (
+            task.embedder.untuned,
+            task.most_film and task.most_film.embedder,
+            early and early.task.embedder,
+        )
         for embedder in filter(None, (task.embedder, *others)):
             embedder.half_precision, embedder.cache = runs_in_half(machine.precision, frozen), self.cache
         classifier.noise = chosen_noise(classifier.noise, self._sampling)
@@ -148,9 +153,11 @@ class Adapting:
         say(f"Using {file} at {size} px, with {len(classifier.classes)} classes")
         return classifier
 
-    def _protect_backbone(self, origin: object) -> None:
+    def _protect_backbones(self, backbone: Backbone) -> None:
         """A saved file names its backbone's folder, so this input is known only once the file is open."""
-        self._outputs.protect([getattr(origin, "name", None)])
+        self._outputs.protect(
+            [getattr(each.origin, "name", None) for each in (backbone, *backbone.companions)]
+        )
 
 
 def paths(names: Iterable[str]) -> list[Path]:

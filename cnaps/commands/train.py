@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from cnaps.backbones.opening import sources_of
 from cnaps.commands import invocation
 from cnaps.commands.common import open_data, set_up, span
 from cnaps.commands.config_files import as_flags, config_text
@@ -186,8 +187,9 @@ def _config_text(values: dict[str, Any]) -> str:
     for name in ("out", "resume", "overwrite"):
         del values[name]
     # Absolute, so that the run resumes from any folder.
-    for name in ("model", "backbone", "root"):
-        if values.get(name) and Path(values[name]).expanduser().exists():
-            values[name] = str(Path(values[name]).expanduser().absolute())
+    for name in values.keys() & {"model", "backbone", "root"}:
+        if values[name]:
+            paths = {each: Path(str(each)).expanduser() for each in sources_of(values[name])}
+            values[name] = "+".join(str(p.absolute() if p.exists() else each) for each, p in paths.items())
     values["data"] = [str(Path(source).expanduser().absolute()) for source in values["data"]]
     return config_text(values)

@@ -146,7 +146,7 @@ def transfer_settings(given: Mapping[str, Any]) -> dict[str, Any]:
         "new_domains": 0.4,
         "resplits": 4,
         "fallback": False,  # its amount 0 is trained, and the learned scores decide
-        "valid_tasks": 60,
+        "valid_tasks": 20,
         # Only the start and the end compete. In between, the priors can't yet choose FiLM at one shot.
         "validate_every": given.get("steps") or steps,
     }

@@ -16,11 +16,12 @@ GRID = 3
 
 
 class View(NamedTuple):
-    """A view is `cells` vectors of `channels` numbers, one after another."""
+    """A view is `cells` vectors of `channels` numbers, one after another. Backbones count from 0."""
 
     name: str
     channels: int
     cells: int = 1
+    backbone: int = 0
 
     @property
     def width(self) -> int:
@@ -28,7 +29,16 @@ class View(NamedTuple):
 
 
 def views_of(backbone: Backbone) -> list[View]:
-    """In the order of the features. The final features come first."""
+    """In the order of the features: the backbone's, and then each companion's. Final features come first."""
+    views = _own_views(backbone)
+    for number, companion in enumerate(backbone.companions, 1):
+        views += [
+            each._replace(name=f"{each.name}_{number}", backbone=number) for each in _own_views(companion)
+        ]
+    return views
+
+
+def _own_views(backbone: Backbone) -> list[View]:
     views = [View("final", backbone.width)]
     for stage, channels in enumerate(backbone.map_widths[1:]):
         views += [View(f"{kind}{stage}", channels) for kind in ("mean", "spread", "peak")]
@@ -60,7 +70,7 @@ def read_stage(backbone: Backbone, stage: int, activations: Tensor, dtype: torch
 
 def grid_cells(maps: Tensor) -> Tensor:
     """Weights [9, H·W] that average maps [N, C, H, W] over the cells of a 3×3 grid."""
-    rows, columns = (_triangles(side, maps.device) for side in maps.shape[2:])
+    rows, columns = (triangles(side, GRID).to(maps.device) for side in maps.shape[2:])
     return (rows[:, None, :, None] * columns[None, :, None, :]).reshape(GRID**2, -1)
 
 
@@ -69,9 +79,9 @@ def _reads_token(backbone: Backbone, stage: int) -> bool:
     return getattr(backbone, "has_class_token", False) and stage < backbone.stages - 1
 
 
-def _triangles(side: int, device: torch.device) -> Tensor:
-    """Weights [3, side] that overlap, so that a small shift changes a cell only a little."""
-    positions = (torch.arange(side, device=device) + 0.5) * (GRID / side)
-    centres = torch.arange(GRID, device=device)[:, None] + 0.5
-    weights = (1 - (positions - centres).abs()).clamp(min=1e-6)
+def triangles(side: int, cells: int, reach: float = 1) -> Tensor:
+    """Weights [cells, side] that reach so many cells far, so that a small shift changes a cell little."""
+    positions = (torch.arange(side) + 0.5) * (cells / side)
+    distances = (positions - (torch.arange(cells)[:, None] + 0.5)).abs()
+    weights = (1 - distances / reach).clamp(min=1e-6)
     return weights / weights.sum(1, keepdim=True)

@@ -12,6 +12,7 @@ from cnaps.config.parts import Part
 from cnaps.examples import Examples
 from cnaps.heads.groups import can_be_held_out, deal_folds
 from cnaps.heads.novelty import cosine_novelty
+from cnaps.storage.container import under
 
 Values = dict[str, Tensor]
 _MAX_FOLDS = 10
@@ -149,17 +150,27 @@ class HeadLayer(nn.Module):
         self.logits, self.novelty, self.head_name = kind.logits, kind.novelty, head_name
         # Laid out as in a file, so that a saved classifier rounds the same way.
         self.values = {name: value.contiguous() for name, value in values.items()}
+        self.is_tuned = bool(under("tuned", values))
         # An attribute, so that a Monte Carlo method can mask it.
         self.register_buffer("weight", self.values.get("weight"))
 
     def forward(self, features: Tensor) -> Tensor:
         values = self.values if self.weight is None else self.values | {"weight": self.weight}
-        return self.logits(values, features)
+        return self.scores(values, features)
+
+    def scores(self, values: Values, features: Tensor) -> Tensor:
+        """Under these values. After gradient steps, the mean of the tuned head's and the frozen one's."""
+        if not self.is_tuned:
+            return self.logits(values, features)
+        tuned, frozen = features.chunk(2, 1)
+        return (self.logits(under("tuned", values), tuned) + self.logits(values, frozen)) / 2
 
     def novelty_beside(self, directions: Tensor, features: Tensor) -> Tensor:
         """[Q], by the head's own measure or else by the cosine with the classes' directions [way, d]."""
         # The threshold for unknowns was set without the pile, so novelty reads the values from before it.
         plain = {name: self.values.get(f"plain_{name}", value) for name, value in self.values.items()}
+        if self.is_tuned:
+            directions, features = directions.chunk(2, 1)[1], features.chunk(2, 1)[1]
         own = self.novelty(plain, features)
         return cosine_novelty(directions, features) if own is None else own
 

@@ -5,6 +5,7 @@ under those weights.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -186,7 +187,7 @@ class ViewRidge(Head):
         return Ridge(lambda: self._blocks(features, len(features)), shape, self.kernel.noise)
 
 
-_FINAL_SHARE = 0.6
+_FINAL_SHARE, _FIRST_BACKBONE_SHARE = 0.6, 0.8
 # At the start: the logs of the ridge, the trust in the evidence and the logits' scale, and FiLM's score.
 _START = (math.log(0.2), 0.0, math.log(10.0), 0.0)
 _MOST_IMAGES = 200
@@ -211,8 +212,6 @@ class EvidenceHead(Head):
     Args:
         nuisances: Directions of each view along which images of one class differ in most domains, and which
             are damped. They start at zero, and gradient steps leave them there.
-        small_merit: What FiLM's score gains at 112 pixels and below, where a backbone that was pretrained at
-            224 needs it more. The gain falls to 0 at that size.
     """
 
     name = "evidence"
@@ -221,13 +220,10 @@ class EvidenceHead(Head):
     merges_copies = True
     learning_rates = {"prior": "scalar", "by_size": "scalar", "merit_weights": "scalar", "from_z": "gate"}
 
-    def __init__(self, width: int, backbone: Backbone, nuisances: int = 0, small_merit: float = 0.0) -> None:
+    def __init__(self, width: int, backbone: Backbone, nuisances: int = 0) -> None:
         super().__init__(width)
-        self.small_merit = small_merit
         self.views = views_of(backbone)
-        others = len(self.views) - 1
-        shares = torch.tensor([_FINAL_SHARE, *[(1 - _FINAL_SHARE) / max(others, 1)] * others])
-        start = torch.cat([shares.log(), torch.tensor(_START)])
+        start = torch.cat([_starting_shares(self.views).log(), torch.tensor(_START)])
         # A row for the frozen backbone, and what the whole of the FiLM adds to it.
         self.prior = nn.Parameter(torch.stack([start, torch.zeros_like(start)]))
         self.by_size = nn.Parameter(torch.zeros(3, len(start)))
@@ -254,8 +250,6 @@ class EvidenceHead(Head):
         )
         names = None if texts is None or settings.name_strength is None else settings.name_strength * texts.T
         gains = settings.weights / kernels.spreads
-        smallness = min(max(2 - examples.image_size / 112, 0), 1)
-        film_score = settings.film_score + examples.amount * smallness * self.small_merit
         kernel = KernelParameters(
             settings.weights,
             gains,
@@ -263,7 +257,7 @@ class EvidenceHead(Head):
             settings.scale,
             (-self.gain_by_share).exp(),
             names,
-            film_score,
+            settings.film_score,
         )
         return ViewRidge(self.views, nuisances, kernel, features, targets, examples.groups)
 
@@ -296,6 +290,16 @@ class EvidenceHead(Head):
 
     def fit(self, features: Tensor, targets: Tensor) -> Values:
         return self.for_task(Examples(features, targets)).fit(features, targets)
+
+
+def _starting_shares(views: list[View]) -> Tensor:
+    """[V]. Most goes to the first backbone, and most of each backbone's share to its final features."""
+    shares, companions = [], views[-1].backbone
+    for number, count in Counter(view.backbone for view in views).items():
+        own = [_FINAL_SHARE, *[(1 - _FINAL_SHARE) / max(count - 1, 1)] * (count - 1)]
+        factor = (1 - _FIRST_BACKBONE_SHARE) / _FIRST_BACKBONE_SHARE / companions if number else 1
+        shares += [factor * each for each in own]
+    return torch.tensor(shares)
 
 
 def _size(shots: Tensor) -> Tensor:

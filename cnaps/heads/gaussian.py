@@ -30,7 +30,6 @@ class GaussianHead(EvidenceHead):
             A saved classifier keeps a row of features for each.
         softening: An image's logits are divided by its variance, relative to that of the support images, to
             this power. 0 leaves the logits as they are, and 0.5 divides by the standard deviation.
-        small_merit: As in the evidence head.
     """
 
     name = "gp"
@@ -42,10 +41,9 @@ class GaussianHead(EvidenceHead):
         nuisances: int = 0,
         inducing: int = 64,
         softening: float = 0.3,
-        small_merit: float = 0.0,
     ) -> None:
         check_limits({"inducing": inducing, "softening": softening})
-        super().__init__(width, backbone, nuisances, small_merit)
+        super().__init__(width, backbone, nuisances)
         self.inducing, self.softening = inducing, softening
 
     def for_task(self, examples: Examples) -> "GaussianRidge":  # type: ignore[override]

@@ -16,6 +16,7 @@ _STATISTICS = 8
 _NOISE = 0.3
 _HIDDEN = 32
 _SIZES = 3
+_MOST_SCORES = 56  # which leaves room in z_G for the summary
 
 
 class LabelledSetEncoder(Encoder):
@@ -34,7 +35,7 @@ class LabelledSetEncoder(Encoder):
         self.identities = nn.Parameter(torch.zeros(len(self.views), _HIDDEN))
         self.embed = nn.Linear(3 * _STATISTICS + _SIZES, _HIDDEN)
         self.score = nn.Linear(2 * _HIDDEN, 1)
-        self.pool = nn.Linear(2 * _HIDDEN, SUMMARY_WIDTH - len(self.views))
+        self.pool = nn.Linear(2 * _HIDDEN, SUMMARY_WIDTH - min(len(self.views), _MOST_SCORES))
 
     def summarise(self, support: SupportSet) -> Tensor:
         with torch.no_grad():
@@ -51,7 +52,7 @@ class LabelledSetEncoder(Encoder):
         inputs = [own, own - own[..., :1, :], own - own.mean(-2, keepdim=True), sizes]
         each = F.gelu(self.embed(torch.cat(inputs, -1)) + self.identities)
         final, mean = each[..., 0, :], each.mean(-2)
-        scores = self.score(torch.cat([each, each * final[..., None, :]], -1))[..., 0]
+        scores = self.score(torch.cat([each, each * final[..., None, :]], -1))[..., :_MOST_SCORES, 0]
         # Bounded, so that an unfamiliar domain cannot push anything far past what training saw.
         return torch.cat([scores, self.pool(torch.cat([final, mean], -1))], -1).tanh()
 

@@ -45,6 +45,7 @@ def _model_amounts(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """Before version 4, a last amount of 0 was trained like any other, so it must not stay the last."""
     drop_fallback_weights(header, tensors)
     _without_idle_taps(header["parts"])
+    _without_small_merit(header["parts"], header["preprocessing"]["image_size"], tensors)
     # The linear head had to learn the correction for class sizes, and would now make it twice.
     if "head.bias_by_share" in tensors:
         for name in ("head.gain_by_share", "head.bias_by_share"):
@@ -57,6 +58,14 @@ def _without_idle_taps(parts: dict[str, Any]) -> None:
     """A model without adaptation had no taps, whatever its settings said."""
     if parts.get("adaptation") == "none":
         parts["taps"] = False
+
+
+def _without_small_merit(parts: dict[str, Any], image_size: int, tensors: dict[str, Tensor]) -> None:
+    """This bonus for FiLM on images below 224 pixels becomes a part of the head's prior."""
+    arguments = parts.get("arguments", {})
+    bonus = arguments.get("head", {}).pop("small_merit", 0) * min(max(2 - image_size / 112, 0), 1)
+    for name in tensors.keys() & {"head.prior", "weights.head.prior", "best.head.prior"} if bonus else ():
+        tensors[name][1, -1] += bonus
 
 
 def _checkpoint(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -75,6 +84,7 @@ def _checkpoint_identity(header: dict[str, Any], tensors: dict[str, Tensor]) -> 
     settings |= {"optimiser's arguments": {"weight_decay": 0.0}, "loss's arguments": {"label_smoothing": 0.0}}
     settings |= {"callbacks": [], "amounts": [1.0], "arguments": {}} | header.pop("settings")
     _without_idle_taps(settings)
+    _without_small_merit(settings, settings.get("image_size") or 224, tensors)
     settings.setdefault(
         "schedule's arguments", {"warm_up": 0.1} if settings["schedule"] == "one-cycle" else {}
     )

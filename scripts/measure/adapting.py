@@ -72,7 +72,7 @@ def stepped(model: CNAPs, task: Episode, steps: int) -> tuple[tuple[Answered, An
     plain = model.adapt(task.support, task.support_labels)
     started = time.process_time()
     tuned = model.adapt(task.support, task.support_labels, steps=steps)
-    seconds = None if tuned.task.untuned is None else time.process_time() - started
+    seconds = None if tuned.task.embedder.untuned is None else time.process_time() - started
     tuned.task.embedder.cache = None if seconds else model.cache  # tuned features serve no other task
     before, after = (Answered.of(each.predict(task.query), task.query_labels) for each in (plain, tuned))
     return (before, after), seconds

@@ -27,7 +27,7 @@ def answers(prediction):
 
 def stepped(model):
     classifier = model.adapt(SUPPORT, [0, 1, 2] * 4, steps=2)  # labels that it can't tell apart yet
-    assert classifier.task.untuned
+    assert classifier.task.embedder.untuned
     return answers(classifier.predict(QUERY))
 
 

@@ -256,16 +256,3 @@ def test_saved_and_exported_it_answers_the_same(tiny_dinov2, birds, tmp_path):
         close(again.predict(query).probs, classifier.predict(query).probs)
     classifier.export(tmp_path / "net.onnx")
     assert_matches(tmp_path / "net.onnx", classifier, birds)
-
-
-@pytest.mark.parametrize(("size", "gain"), [(56, 3), (112, 3), (168, 1.5), (224, 0), (448, 0)])
-def test_film_gains_merit_on_small_images(tiny_dinov2, size, gain):
-    head = CNAPs(tiny_dinov2, head="evidence", arguments={"head": {"small_merit": 3}}).head
-    features, targets = torch.randn(4, head.width, generator=torch.Generator().manual_seed(0)), torch.eye(4)
-    frozen, adapted = (
-        head.for_task(Examples(features, targets, amount=amount, image_size=size)).film_score(
-            features, targets
-        )
-        for amount in (0, 1)
-    )
-    assert adapted - frozen == pytest.approx(gain)
