@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -19,11 +19,12 @@ from cnaps.config.parts import part_arguments
 from cnaps.config.recipe import Recipe
 from cnaps.config.settings import CHECKPOINT_FILE, CONFIG_FILE, SHIPPED, Architecture
 from cnaps.model import CNAPs
-from cnaps.storage.models import model_file, shipped_path
+from cnaps.storage.models import MODEL_FILE, model_file, shipped_path
 from cnaps.training import train
 from cnaps.training.checkpoint import Checkpoint
 from cnaps.training.run import SPLITS_FILE, RunFolder, claimed
-from cnaps.training.transfer import fitted_way, split_domains, validation_tasks
+from cnaps.training.transfer import fitted_way, split_domains
+from cnaps.training.validation import validation_tasks
 from episodes import Dataset, Episodes, MissingSplit
 
 logger = logging.getLogger("cnaps")
@@ -93,9 +94,10 @@ def _new_model(parts: Architecture, recipe: Recipe) -> CNAPs:
 
 
 def _loaded_model(file: Path, asked: dict[str, Any], folder: RunFolder) -> CNAPs:
-    model = CNAPs.load(file, backbone=asked.get("backbone"))
-    if folder.resumes and file in list(map(shipped_path, SHIPPED)):
-        model = _with_parts_of(ranks.from_first(folder.read), model)
+    # A shipped model may have been another when the run began. The run's own has the parts of that time.
+    is_replaceable = folder.resumes and file in list(map(shipped_path, SHIPPED))
+    is_replaceable &= (folder.place / MODEL_FILE).exists()
+    model = CNAPs.load(folder.place if is_replaceable else file, backbone=asked.get("backbone"))
     arguments = model.architecture.arguments | {"backbone": part_arguments(model.backbone) or {}}
     # A run's config has the amounts from before it added its fallback.
     own = as_flags(
@@ -106,17 +108,6 @@ def _loaded_model(file: Path, asked: dict[str, Any], folder: RunFolder) -> CNAPs
             has = f", which has {own[name]}" if name in own else ""
             raise ValueError(f"--{name} describes a new model, and can't change the one in {file}{has}")
     return model
-
-
-def _with_parts_of(checkpoint: Checkpoint, shipped: CNAPs) -> CNAPs:
-    """A shipped model may have had other parts when the run began. The checkpoint holds all their weights."""
-    names = {field.name for field in fields(Architecture)} - {"backbone"}
-    parts = {name: value for name, value in checkpoint.identity["settings"].items() if name in names}
-    if all(
-        parts[name] == getattr(shipped.architecture, name) for name in ("head", "set_encoder", "generator")
-    ):
-        return shipped
-    return CNAPs(shipped.backbone, image_size=shipped.image_size, **parts)
 
 
 def _splits(data: Data, options: Train) -> tuple[list[Dataset], list[Dataset], Splits]:

@@ -147,6 +147,7 @@ def transfer_settings(given: Mapping[str, Any]) -> dict[str, Any]:
         "resplits": 4,
         "fallback": False,  # its amount 0 is trained, and the learned scores decide
         "valid_tasks": 20,
+        "cache_gb": 3.0,  # calibration reads the second stage's images again
         # Only the start and the end compete. In between, the priors can't yet choose FiLM at one shot.
         "validate_every": given.get("steps") or steps,
     }

@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy.optimize import brentq
 from torch import Tensor
+from torch.nn import functional as F
 
 from cnaps.compute import ranks
 from cnaps.config.settings import CalibrationKind
 from cnaps.fitted import Fitted
+from cnaps.heads.base import class_means
 from cnaps.model import CNAPs
 from cnaps.training.episodic_step import Outcome
 from cnaps.training.resplit import Pooled, can_be_resplit, resplit
@@ -30,6 +33,7 @@ _FRESH_VARIATIONS = 6
 _MIN_TASKS_TO_REGRESS = 100
 # Only mistakes hold a temperature up. Without them, the best one makes every answer certain.
 _MIN_MISTAKES = 3
+_MOST_CAUTION = 3.0
 
 
 class Trial(NamedTuple):
@@ -42,33 +46,49 @@ class Trial(NamedTuple):
 
     @classmethod
     def of(cls, support: Fitted, logits: Tensor, columns: Tensor, width: int) -> "Trial":
-        """It keeps the first `width` features, the backbone's own, since a temperature reads no others."""
-        features = support.examples.features[:, :width].cpu().clone()
+        """Past the first `width` features, a temperature reads only their Gram matrix, which QR keeps."""
+        whole = support.examples.features.cpu()
+        features = torch.cat([whole[:, :width], torch.linalg.qr(whole[:, width:].T, "r").R.T], 1)
         return cls(features, support.held_out, logits.cpu().double(), columns.cpu())
 
 
 @torch.no_grad()
 def calibrate(
-    model: CNAPs, tasks: Sequence[Episode] | Episodes, kind: CalibrationKind, shifted: Preparation | None
+    model: CNAPs,
+    tasks: Sequence[Episode] | Episodes,
+    kind: CalibrationKind,
+    shifted: Preparation | None,
+    familiar: Sequence[Episode] | Episodes = (),
 ) -> Calibration:
-    """Fit a temperature on the tasks. `shifted` makes a second version of each, in a new domain."""
+    """Fit a temperature on the tasks.
+
+    Args:
+        shifted: Makes a second version of each, in a new domain.
+        familiar: Tasks from the training domains. They show what makes a task hard, though not how hard.
+    """
     if kind == "none":
         return Calibration()
     trials, model = [], with_cache(model)
     model.calibration = Calibration()
-    for index in my_share(len(tasks), "calibrating"):
-        versions = [tasks[index], *([shifted(tasks[index], index)] if shifted and kind == "task" else [])]
-        for version, episode in enumerate(versions):
+    for index in my_share(len(tasks) + len(familiar) * (kind == "task"), "calibrating"):
+        task = tasks[index] if index < len(tasks) else familiar[index - len(tasks)]
+        for version, episode in enumerate(
+            [task, *([shifted(task, index)] if shifted and kind == "task" else [])]
+        ):
             rng = np.random.default_rng([index, version]) if kind == "task" else None
             with seeded(next(model.parameters()).device, version, index, "calibration"):
                 trials.append((index, version, _trials(model, episode, rng)))
-    ordered = [each for *_, each in sorted(ranks.gathered(trials), key=lambda entry: entry[:2])]
-    varied = [trial for each in ordered for trial in each[1:]]
-    return fit_calibration([each[0] for each in ordered], varied, model.backbone.width)
+    ordered = sorted(ranks.gathered(trials), key=lambda entry: entry[:2])
+    own = [each for index, _, each in ordered if index < len(tasks)]
+    others = [trial for index, _, each in ordered if index >= len(tasks) for trial in each]
+    varied = [trial for each in own for trial in each[1:]]
+    return fit_calibration([each[0] for each in own], varied, model.backbone.width, others)
 
 
-def fit_calibration(given: Sequence[Trial], varied: Sequence[Trial], backbone_width: int) -> Calibration:
-    """One temperature from the `given` trials and, if the `varied` are enough, a correction for each task."""
+def fit_calibration(
+    given: Sequence[Trial], varied: Sequence[Trial], backbone_width: int, familiar: Sequence[Trial] = ()
+) -> Calibration:
+    """One temperature from the `given` trials and, if the others are enough, a correction for each task."""
     logits, columns = [trial.logits for trial in given], [trial.columns for trial in given]
     log_temperature = float(best_log_temperature(logits, columns))
     if log_temperature < 0 and _mistakes(logits, columns) < _MIN_MISTAKES:
@@ -78,18 +98,34 @@ def fit_calibration(given: Sequence[Trial], varied: Sequence[Trial], backbone_wi
             "to be. To calibrate, use more or harder ones"
         )
     shared = Calibration(log_temperature, backbone_width=backbone_width)
-    by_kind: dict[str, list[tuple[Tensor, Tensor, Tensor]]] = {}
-    for trial in varied:
+    by_kind: dict[str, list[tuple[Tensor, Tensor, Tensor, bool]]] = {}
+    for number, trial in enumerate([*varied, *familiar]):
         name, descriptors = shared.describe(trial.features, trial.held_out)
-        by_kind.setdefault(name, []).append(
-            (descriptors, trial.logits / math.exp(log_temperature), trial.columns)
-        )
+        row = descriptors, trial.logits / math.exp(log_temperature), trial.columns, number < len(varied)
+        by_kind.setdefault(name, []).append(row)
     regressions = {}
     for name, rows in by_kind.items():
-        described, scaled, true = zip(*rows, strict=True)
+        described, scaled, true, is_new = zip(*rows, strict=True)
         if len(rows) >= _MIN_TASKS_TO_REGRESS and _mistakes(scaled, true) >= _MIN_MISTAKES:
-            regressions[name] = fit_regression(described, scaled, true)
+            fit = regressions[name] = fit_regression(described, scaled, true)
+            if familiar and any(is_new):
+                correction = Calibration(regressions={name: fit}).temperature_of
+                new = [(each / correction(name, d), y) for d, each, y, is_kept in rows if is_kept]
+                fit["bias"][0] += _caution(*zip(*new, strict=True))
     return replace(shared, regressions=regressions or None)
+
+
+def _caution(logits: Sequence[Tensor], columns: Sequence[Tensor]) -> float:
+    """The least rise of log T under which these tasks are, on the mean, no more confident than right."""
+
+    def excess(rise: float) -> float:
+        best = ((each / math.exp(rise)).softmax(1).max(1) for each in logits)
+        return sum(
+            float((p - (label == true).double()).mean())
+            for (p, label), true in zip(best, columns, strict=True)
+        )
+
+    return brentq(excess, 0, _MOST_CAUTION) if excess(0) > 0 > excess(_MOST_CAUTION) else 0.0
 
 
 def _mistakes(logits: Sequence[Tensor], columns: Sequence[Tensor]) -> int:
@@ -108,9 +144,8 @@ def _trials(model: CNAPs, episode: Episode, rng: np.random.Generator | None) -> 
     is_reusable = can_be_resplit(model)
     parts = outcome.task.support_pixels("calibration"), model.pixels(episode.query)
     images = torch.cat([part.raw(slice(None)) for part in parts])
-    for columns, support, query in _variations(
-        pooled.columns, rng, _VARIATIONS if is_reusable else _FRESH_VARIATIONS
-    ):
+    count = _VARIATIONS if is_reusable else _FRESH_VARIATIONS
+    for columns, support, query in _variations(pooled.features[:, :width].cpu(), pooled.columns, rng, count):
         if is_reusable:
             fitted, features = pooled._replace(columns=columns).fitted(support), pooled.features[query]
             logits = fitted.layer(features)
@@ -122,12 +157,19 @@ def _trials(model: CNAPs, episode: Episode, rng: np.random.Generator | None) -> 
 
 
 def _variations(
-    columns: Tensor, rng: np.random.Generator, count: int
+    features: Tensor, columns: Tensor, rng: np.random.Generator, count: int
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """New columns [N + Q], and the positions of a support set and its queries. A third are one-shot."""
+    """New columns [N + Q], and the positions of a support set and its queries. A third are one-shot.
+
+    Half keep some of the classes only, and half of those the most alike, as in fine-grained work.
+    """
     way = int(columns.max()) + 1
+    means = F.normalize(class_means(features, F.one_hot(columns).to(features)))
     for variation in range(count):
-        classes = torch.from_numpy(rng.permutation(way)[: way if variation % 2 else rng.integers(2, way + 1)])
+        classes = torch.from_numpy(rng.permutation(way))
+        if rng.random() < 0.5:
+            classes = (means @ means[classes[0]]).argsort(descending=True)
+        classes = classes[: way if variation % 2 else rng.integers(2, way + 1)]
         kept = torch.isin(columns, classes).nonzero().flatten()
         renumbered = torch.searchsorted(classes.sort().values, columns)
         support, query = resplit(renumbered[kept], rng, shot=1 if variation % 3 == 0 else None)

@@ -41,6 +41,15 @@ def under_amount(model: CNAPs, amount: float) -> CNAPs:
     return view
 
 
+def sample_of(dataset: Dataset, model: CNAPs, rng: np.random.Generator) -> tuple[Tensor, Tensor, list[str]]:
+    """Some of its images as the model reads them, their labels [n] and the names of their classes."""
+    classes = rng.permutation(len(dataset.classes))[:_MAX_CLASSES].tolist()
+    members = [rng.permutation(dataset.members(c))[: _MAX_IMAGES // len(classes)] for c in classes]
+    pixels = dataset.pixels(np.concatenate(members).tolist(), model.image_size, model.preprocessing.resize)
+    labels = torch.arange(len(classes)).repeat_interleave(torch.tensor(list(map(len, members))))
+    return pixels, labels, [dataset.classes[c] for c in classes]
+
+
 class Embedded(NamedTuple):
     """A sample of a dataset: its views [n, d] by the amount of FiLM, its labels [n] and its class names."""
 
@@ -51,17 +60,12 @@ class Embedded(NamedTuple):
     @classmethod
     @torch.no_grad()
     def of(cls, model: CNAPs, dataset: Dataset, rng: np.random.Generator) -> Self:
-        classes = rng.permutation(len(dataset.classes))[:_MAX_CLASSES].tolist()
-        members = [rng.permutation(dataset.members(c))[: _MAX_IMAGES // len(classes)] for c in classes]
-        pixels = dataset.pixels(
-            np.concatenate(members).tolist(), model.image_size, model.preprocessing.resize
-        )
-        labels = torch.arange(len(classes)).repeat_interleave(torch.tensor(list(map(len, members))))
+        pixels, labels, classes = sample_of(dataset, model, rng)
         # FiLM is shared, so any task embeds the images alike.
         amounts = {0, *model.architecture.amounts}
         tasks = {amount: under_amount(model, amount).condition(pixels[[0, -1]], [0, 1]) for amount in amounts}
         features = {amount: task.embed(pixels).half() for amount, task in tasks.items()}
-        return cls(features, labels, [dataset.classes[c] for c in classes])
+        return cls(features, labels, classes)
 
 
 class Domain(NamedTuple):

@@ -1,5 +1,6 @@
 """The stages of a run. Each has its own tasks, trained weights, optimiser and cycle of the schedule."""
 
+import math
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,13 +13,15 @@ from cnaps.heads import EvidenceHead
 from cnaps.model import CNAPs
 from cnaps.networks import ConstantSetEncoder, LabelledSetEncoder
 from cnaps.networks.compact_film import SharedFilm
+from cnaps.training.calibration import calibrate
 from cnaps.training.episodic_step import task_loss
-from cnaps.training.grams import Batch, Domain, Embedded, evidence_head, under_amount
+from cnaps.training.grams import Batch, Domain, Embedded, evidence_head, sample_of, under_amount
 from cnaps.training.loss import Loss
 from cnaps.training.priors import find_nuisances, prior_loss, random_batch, temper
 from cnaps.training.stream import Preparation, my_tasks, task_rng
-from cnaps.training.validation import progress
-from episodes import Episodes
+from cnaps.training.validation import progress, validation_tasks
+from cnaps.uncertainty.calibration import Calibration
+from episodes import Episodes, open_dataset
 
 PRIORS = ("head.", "set_encoder.")
 """The parameters that a transfer run trains in its second stage, by the start of their names."""
@@ -105,6 +108,16 @@ class PriorStage(Stage):
         if self.valid is not None:
             domains = [Domain.of(self.model, sample) for sample in self._embedded(self.valid)]
             temper(self.model, domains, task_rng(self.recipe.seed, 0, "tempering"))
+
+    def calibration(self) -> Calibration:
+        """From tasks of the images that were embedded already. Their number grows with the domains."""
+        assert isinstance(self.valid, Episodes)
+        tasks, share = [], len(self.valid) / 2
+        for episodes, count in ((self.valid, share), (self.episodes, share / 2)):
+            rng, datasets = task_rng(self.recipe.seed, 0, "sample"), episodes.datasets  # type: ignore[attr-defined]
+            samples = [open_dataset(sample_of(each, self.model, rng)[:2]) for each in datasets]
+            tasks.append(validation_tasks(samples, math.ceil(count * len(samples)), self.model))
+        return calibrate(self.model, tasks[0], self.recipe.calibration, None, familiar=tasks[1])
 
     def _embedded(self, episodes: Any) -> list[Embedded]:
         rng = task_rng(self.recipe.seed, 0, "sample")

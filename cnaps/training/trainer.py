@@ -27,7 +27,7 @@ from cnaps.training.calibration import calibrate
 from cnaps.training.callbacks import Callback
 from cnaps.training.episodic_step import episodic_step
 from cnaps.training.run import claimed
-from cnaps.training.stages import Stage
+from cnaps.training.stages import PriorStage, Stage
 from cnaps.training.state import RunState
 from cnaps.training.stream import Preparation
 from cnaps.training.unfreezing import batch_statistics, unfrozen
@@ -267,7 +267,10 @@ def _finish(run: RunState) -> None:
     # A run of no steps is there to calibrate, so only there does "none" remove a calibration.
     if run.valid is not None and (recipe.calibration != "none" or not run.steps):
         shifted = replace(Preparation.of(model, recipe), new_domains=1.0) if recipe.new_domains else None
-        model.calibration = calibrate(model, run.valid, recipe.calibration, shifted)
+        if run.stages and isinstance(run.stages[-1], PriorStage):
+            model.calibration = run.stages[-1].calibration()
+        else:
+            model.calibration = calibrate(model, run.valid, recipe.calibration, shifted)
     suits = run.had_fallback if is_start or not run.step else _can_fall_back(model, recipe)
     if recipe.fallback and suits and run.step and not is_start:
         own = run.episodes if isinstance(run.episodes, Episodes) else run.valid or []

@@ -14,6 +14,7 @@ from cnaps.config.recipe import Recipe, transfer_settings
 from cnaps.config.settings import Architecture
 from cnaps.model import CNAPs
 from cnaps.training.trainer import train
+from cnaps.training.validation import validation_tasks
 from episodes import Dataset, Episodes, open_datasets
 
 logger = logging.getLogger("cnaps")
@@ -102,12 +103,3 @@ def split_domains(
 def fitted_way(way: Sequence[int], datasets: Iterable[Dataset]) -> list[int]:
     """A range of ways that starts low enough for the dataset with the fewest classes."""
     return [max(2, min(way[0], *(len(dataset.classes) for dataset in datasets))), way[-1]]
-
-
-def validation_tasks(datasets: list[Dataset], count: int, model: CNAPs) -> Episodes:
-    """Wider in way and shot than the training tasks, since the temperature is fitted on them."""
-    images = min(len(dataset.members(c)) for dataset in datasets for c in range(len(dataset.classes)))
-    query = max(1, min(5, images // 2))
-    shot = (1, max(1, min(8, images - query)))
-    size, resize = model.image_size, model.preprocessing.resize
-    return Episodes(datasets, (2, 12), shot, query, image_size=size, resize=resize, length=count)

@@ -19,7 +19,7 @@ from cnaps.model import CNAPs
 from cnaps.training.episodic_step import Outcome
 from cnaps.training.stream import seeded
 from cnaps.training.updater import Updater
-from episodes import Episode, Episodes
+from episodes import Dataset, Episode, Episodes
 from episodes.tasks import check_finite, count_tasks, each_episode
 
 logger = logging.getLogger("cnaps")
@@ -38,6 +38,15 @@ def finite_tasks(valid: Iterable[Any]) -> Sequence[Episode] | Episodes:
     if not len(tasks):
         raise ValueError("there are no validation episodes")
     return tasks
+
+
+def validation_tasks(datasets: list[Dataset], count: int, model: CNAPs) -> Episodes:
+    """Wider in way and shot than the training tasks, since the temperature is fitted on them."""
+    images = min(len(dataset.members(c)) for dataset in datasets for c in range(len(dataset.classes)))
+    query = max(1, min(5, images // 2))
+    shot = (1, max(1, min(8, images - query)))
+    size, resize = model.image_size, model.preprocessing.resize
+    return Episodes(datasets, (2, 12), shot, query, image_size=size, resize=resize, length=count)
 
 
 @torch.no_grad()

@@ -63,6 +63,7 @@ class Calibration:
         if not self.regressions or kind not in self.regressions:
             return math.exp(self.log_temperature)
         fit = {name: descriptors.new_tensor(values) for name, values in self.regressions[kind].items()}
+        descriptors = descriptors[: len(fit["weights"])]  # an older fit knows only the first few
         correction = descriptors.clamp(fit["low"], fit["high"]) @ fit["weights"] + fit["bias"]
         # More classes share the same range of scores, so the temperature must go on falling.
         more_classes = (descriptors[0] - fit["high"][0]).clamp(min=0)
@@ -83,13 +84,28 @@ class Calibration:
         # The strength of the backbone's response says how well it knows such images, even at one shot.
         length = features[:, : self.backbone_width].norm(dim=1).clamp(min=1e-9).log().mean().cpu().double()
         if len(held_out.columns) < _MIN_HELD_OUT:
-            return "one_shot", torch.stack([way, length])
+            return "one_shot", torch.stack([way, length, *_layout(features, self.backbone_width)])
         logits = held_out.logits.double() / math.exp(self.log_temperature)
         best = best_log_temperature([logits], [held_out.columns], _PRIOR_STRENGTH)
         accuracy = (((logits.argmax(1) == held_out.columns).sum() + 1) / (len(logits) + 2)).double()
         scarcity = shots.reciprocal().mean()
         descriptors = [way, length, shots.log().mean(), scarcity, best, best * scarcity, accuracy.logit()]
         return "held_out", torch.stack(descriptors)
+
+
+def _layout(features: Tensor, width: int | None) -> tuple[Tensor, Tensor]:
+    """How far apart the final features lie, and how well the other views agree with them on which are close.
+
+    Nothing in one example says how its class varies, but close classes are more often mixed up.
+    """
+    features, count = features.detach().cpu().double(), len(features)
+    final, others = F.normalize(features[:, :width]), features[:, width or features.shape[1] :]
+    pairs = []
+    for each in (final, others):
+        gram = (each - each.mean(0)) @ (each - each.mean(0)).T
+        # Centring alone makes the mean similarity −1 / (N − 1).
+        pairs.append((gram / gram.diag().mean().clamp(min=1e-12) + 1 / (count - 1)).triu(1).flatten())
+    return final.var(0).sum().clamp(min=1e-6).log(), F.cosine_similarity(*pairs, dim=0, eps=1e-3)
 
 
 def _trust(size: int, half: int) -> float:

@@ -17,10 +17,11 @@ from torchvision.transforms.v2.functional import gaussian_blur
 from cnaps import CNAPs, Ensemble
 from cnaps.evaluation import metrics
 from cnaps.training import Recipe, Swag, train
+from cnaps.training.calibration import calibrate
+from cnaps.training.validation import validation_tasks
 from cnaps.uncertainty import Dropout, Exits, Posterior
 from cnaps.uncertainty.calibration import Calibration
 from episodes import Episodes
-from scripts.calibrate import calibrate_on
 from scripts.measure.shared import Pile, command_line, domains, kept, piles, print_table, shipped
 from scripts.measure.strangers import visited_tasks
 
@@ -78,7 +79,9 @@ class Methods:
 
     def changed(self, **parts: Any) -> CNAPs:
         model = self.plain(**parts)
-        calibrate_on(model, piles(model, self.subset, "valid"), 16)
+        model.calibration = calibrate(
+            model, validation_tasks(domains(self.subset, "valid"), 80, model), "task", None
+        )
         return model
 
     def untempered(self) -> CNAPs:

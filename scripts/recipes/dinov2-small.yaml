@@ -6,6 +6,5 @@ image_size: 224
 image_sizes: [112]  # for FiLM alone, at a quarter of the work
 steps: 2200
 gate_learning_rate: 0.004
-cache_gb: 3
 checkpoint_every: 100
 workers: 0

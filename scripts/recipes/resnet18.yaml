@@ -2,6 +2,5 @@
 recipe: transfer
 backbone: timm/resnet18.a1_in1k
 gate_learning_rate: 0.004
-cache_gb: 3
 checkpoint_every: 100
 workers: 0

@@ -3,6 +3,5 @@ recipe: transfer
 backbone: google/siglip-base-patch16-224
 head: gp
 generator: none
-cache_gb: 3
 checkpoint_every: 100
 workers: 0

@@ -119,4 +119,25 @@ def test_the_length_that_describes_a_task_leaves_out_the_taps():
     features, targets = torch.tensor([[3.0, 4, 100], [0, 5, 7]]), torch.eye(2)
     held_out = HeldOut.of(RidgeHead(3), features, targets)
     kind, descriptors = Calibration(backbone_width=2).describe(features, held_out)
-    assert kind == "one_shot" and descriptors.exp().tolist() == pytest.approx([2, 5])
+    assert kind == "one_shot" and descriptors[:2].exp().tolist() == pytest.approx([2, 5])
+
+
+@torch.no_grad()
+def test_easier_training_domains_leave_new_ones_no_more_confident_than_right():
+    generator, head = torch.Generator().manual_seed(3), RidgeHead(48)
+
+    def trials(noise):
+        """The queries vary more or less than the support set can show."""
+        for _ in range(120):
+            features, columns, size = clusters(1, generator, shot=1)
+            features[size:] += noise * torch.randn(features[size:].shape, generator=generator)
+            yield trial(features, columns, size)
+
+    new = list(trials(3))
+    calibration = fit_calibration(new, new, 48, familiar=[*trials(0), *trials(0.5)])
+    fresh = list(trials(3))
+    best = [
+        (t.logits / temperature(calibration, head, t.features, torch.eye(8))).softmax(1).max(1) for t in fresh
+    ]
+    gaps = [(p - (label == t.columns).double()).mean() for (p, label), t in zip(best, fresh, strict=True)]
+    assert abs(sum(gaps) / len(gaps)) < 0.03
