@@ -41,10 +41,11 @@ class CNAPs(Weights):
     The head, the set encoder and the generator are each given by name, as a class, or as an object.
 
     Args:
-        backbone: A hub name, a folder, a checkpoint of the original implementation, or a `Backbone`.
+        backbone: A hub name, a folder, a checkpoint of the original implementation, or a `Backbone`. In a
+            list, the first gets FiLM, and the others are frozen companions whose views the head also weighs.
         adaptation: "none", "film" or "film-ar".
         head: "evidence", "linear" (generated), "ridge", "mahalanobis", "prototype", "linear-original", or
-            your own `Head`. By default "evidence" on a backbone with a text tower, and else "linear".
+            your own `Head`. By default "evidence" with a text tower or companions, and else "linear".
         norm: "batch" or "task".
         set_encoder: "backbone", "labelled", "original", "constant", or your own `Encoder`.
         generator: The network behind "film": "compact", "shared", "original", "none", or your own

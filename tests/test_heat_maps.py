@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from sklearn.datasets import load_sample_images
 from torch import nn
 from torch.nn import functional as F
 
 from cnaps import Backbone, Classifier, CNAPs, Preprocessing, overlay
+from cnaps.config.settings import SHIPPED
+from scripts.measure.marks import marked
 
 COLOURS = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255)}
 
@@ -47,6 +50,23 @@ def test_the_peak_is_on_the_square_and_hiding_the_hottest_patches_costs_most(cla
 
     at_random = score_without(torch.rand(20, 6, 8, generator=torch.Generator().manual_seed(0)))
     assert (score_without(F.avg_pool2d(maps, 16)) < at_random).float().mean() >= 0.9
+
+
+@pytest.mark.parametrize("name", SHIPPED)
+def test_each_shipped_model_sees_a_small_mark_on_photos_and_points_at_it(name):
+    rng, labels = np.random.default_rng(0), torch.arange(26) % 2
+    whole = [torch.tensor(each).permute(2, 0, 1) for each in load_sample_images().images]
+    corners = zip(
+        rng.integers(2, size=26), rng.integers(200, size=26), rng.integers(400, size=26), strict=True
+    )
+    photos = torch.stack([whole[k][:, top : top + 224, left : left + 224] for k, top, left in corners])
+    images, masks = marked(
+        photos, torch.tensor([[220, 30, 30], [30, 30, 220]]).byte()[labels, :, None, None], rng
+    )
+    classifier = CNAPs.pretrained(name).adapt(images[:20], labels[:20])
+    right = classifier.predict(images[20:]).labels == labels[20:]
+    assert right.sum() >= 5
+    assert hit_rate(classifier.explain(images[20:][right]), masks[20:][right].numpy()) >= 0.8
 
 
 def test_a_named_class_lights_up_its_own_square(classifier):

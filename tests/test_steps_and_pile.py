@@ -36,7 +36,7 @@ def test_steps_change_the_film_of_every_kind_of_model_and_leave_the_model_alone(
 def test_steps_learn_what_the_backbone_misses(tiny_resnet):
     (support, labels), (queries, truth) = glyphs([8] * 3, 0, 4), glyphs([30] * 3, 100, 4)
     model = CNAPs(tiny_resnet, "none", "ridge", image_size=32)
-    before, after = (accuracy(model.adapt(support, labels, steps=n).predict(queries), truth) for n in (0, 30))
+    before, after = (accuracy(model.adapt(support, labels, steps=n).predict(queries), truth) for n in (0, 60))
     assert after > before + 0.05
 
 

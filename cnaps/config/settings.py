@@ -40,10 +40,11 @@ class Architecture:
     Args:
         backbone: A timm, DINOv2, DINOv3, SigLIP, CLIP or ViT model on the Hugging Face hub, a folder that
             holds one, conv4, a checkpoint of the original implementation, or your own Backbone class.
+            Join several with +, as in facebook/dinov2-small+colour, and the head weighs all their views.
         adaptation: How the backbone adapts to a task.
         head: evidence, gp, sngp, linear (generated), ridge, mahalanobis, prototype, linear-original,
-            protonet, anil, maml, or your own Head class. By default evidence on a backbone with a text tower,
-            and else linear.
+            protonet, anil, maml, or your own Head class. By default evidence with a text tower or
+            several backbones, and else linear.
         norm: Keep the backbone's batch norms, or replace them by TaskNorm.
         set_encoder: What summarises the support set: backbone (its early maps), labelled (how well each view
             parts the classes), variational, original, constant (a control), or your own Encoder class.

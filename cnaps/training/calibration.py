@@ -34,6 +34,8 @@ _MIN_TASKS_TO_REGRESS = 100
 # Only mistakes hold a temperature up. Without them, the best one makes every answer certain.
 _MIN_MISTAKES = 3
 _MOST_CAUTION = 3.0
+# How far the mean confidence stays below the accuracy. At one shot, a few domains say little of others.
+_MARGINS = {"one_shot": 0.02, "held_out": 0.0}
 
 
 class Trial(NamedTuple):
@@ -111,16 +113,16 @@ def fit_calibration(
             if familiar and any(is_new):
                 correction = Calibration(regressions={name: fit}).temperature_of
                 new = [(each / correction(name, d), y) for d, each, y, is_kept in rows if is_kept]
-                fit["bias"][0] += _caution(*zip(*new, strict=True))
+                fit["bias"][0] += _caution(_MARGINS[name], *zip(*new, strict=True))
     return replace(shared, regressions=regressions or None)
 
 
-def _caution(logits: Sequence[Tensor], columns: Sequence[Tensor]) -> float:
-    """The least rise of log T under which these tasks are, on the mean, no more confident than right."""
+def _caution(margin: float, logits: Sequence[Tensor], columns: Sequence[Tensor]) -> float:
+    """The least rise of log T under which the tasks' mean confidence is `margin` below their accuracy."""
 
     def excess(rise: float) -> float:
         best = ((each / math.exp(rise)).softmax(1).max(1) for each in logits)
-        return sum(
+        return margin * len(logits) + sum(
             float((p - (label == true).double()).mean())
             for (p, label), true in zip(best, columns, strict=True)
         )

@@ -1,4 +1,4 @@
-"""The shipped models against their frozen backbones, and their calibration at other ways and shots.
+"""The shipped models against their frozen backbones.
 
 python -m scripts.measure.results SUBSET WORK
 """
@@ -11,10 +11,9 @@ from typing import Any
 
 from cnaps import CNAPs
 from cnaps.evaluation import evaluate
-from scripts.measure.shared import Pile, Ridge, command_line, kept, piles, pooled, print_table, shipped, tasks
+from scripts.measure.shared import Pile, Ridge, command_line, kept, piles, print_table, shipped, tasks
 
 SHOTS, QUERIES, TASKS = (5, 1), 10, 20
-SIZES = ((2, 1), (2, 5), (10, 2), (20, 1), (20, 5), (70, 1), (70, 5), (10, 20), (10, 50))
 # The name, and whether the class names count.
 Variant = tuple[str, bool]
 VARIANTS: list[Variant] = [
@@ -35,14 +34,6 @@ def compared(model: CNAPs, domains: list[Pile], shot: int, names: bool) -> dict[
     return evaluate(methods, tasks(domains, 10, shot, QUERIES, TASKS), names=names)["models"]
 
 
-def calibration(model: CNAPs, domains: list[Pile], way: int, shot: int) -> float:
-    """The mean ECE over the domains that have enough classes and images."""
-    roomy = [deep for pile in domains if len((deep := pile.with_at_least(shot + 5)).classes) > 2]
-    able = [pile for pile in roomy if way <= 10 or len(pile.classes) >= way] or [pooled(roomy)]
-    count = 20 if way == 2 else 4 if shot >= 20 or way > 20 else 8
-    return evaluate(model, tasks(able, way, shot, QUERIES, count))["models"]["model"]["mean"]["ece"]
-
-
 def headline(figures: dict[str, Any]) -> Iterator[str]:
     ours, frozen = figures["ours"]["mean"], figures["frozen"]["mean"]
     worst = min(row["difference"]["accuracy"] for row in figures["ours"]["datasets"].values())
@@ -60,7 +51,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", "the support set is too small")
     folder: Path = given.work / "results" / given.role
     variants = [variant for variant in VARIANTS if variant[0] in given.models]
-    results, sizes = {}, {}
+    results = {}
     for variant in variants:
         name, names = variant
         model = shipped(name, given.work)
@@ -68,10 +59,6 @@ def main() -> None:
         for shot in SHOTS:
             path = folder / f"{name} {names} {shot}"
             results[variant, shot] = kept(path, compared, model, domains(), shot, names)
-        if not names and given.role == "test":
-            paths = (folder / f"{name} ece {way} {shot}" for way, shot in SIZES)
-            steps = zip(paths, SIZES, strict=True)
-            sizes[name] = [kept(path, calibration, model, domains(), *each) for path, each in steps]
 
     columns = ["model", "shots", "frozen", "ours", "gain", "worst domain", "ECE", "coverage"]
     print_table(columns, ([title(v), str(s), *headline(results[v, s])] for s in SHOTS for v in variants))
@@ -83,8 +70,6 @@ def main() -> None:
             cells = (f"{100 * r['accuracy']:.1f} ({100 * r['difference']['accuracy']:+.1f})" for r in pair)
             rows.setdefault(domain, [domain]).append(" / ".join(cells))
     print_table(["domain", *map(title, variants)], rows.values())
-    eces = ([f"`{name}`", *(f"{100 * ece:.1f}" for ece in each)] for name, each in sizes.items())
-    print_table(["ECE at way × shot", *(f"{way} × {shot}" for way, shot in SIZES)], eces)
 
 
 if __name__ == "__main__":

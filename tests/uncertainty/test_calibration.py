@@ -140,4 +140,4 @@ def test_easier_training_domains_leave_new_ones_no_more_confident_than_right():
         (t.logits / temperature(calibration, head, t.features, torch.eye(8))).softmax(1).max(1) for t in fresh
     ]
     gaps = [(p - (label == t.columns).double()).mean() for (p, label), t in zip(best, fresh, strict=True)]
-    assert abs(sum(gaps) / len(gaps)) < 0.03
+    assert -0.05 < sum(gaps) / len(gaps) < 0.01

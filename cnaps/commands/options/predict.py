@@ -15,7 +15,7 @@ class Source:
         support: The labelled examples: class folders, label files or packed files. A later one's label wins.
         classifier: A saved classifier, in place of a model. It also learns the examples of any --support.
         model: A run, a model file or a shipped model, by default dinov2-small. Several make an ensemble.
-        backbone: A folder that holds the backbone, if it isn't in the hub's cache.
+        backbone: A folder that holds the backbone, if it isn't in the hub's cache. Join several with +.
         image_size: The side that images are resized to. By default the model's own.
         names: Let the labels' words count as evidence, or give a file that maps labels to descriptions.
         groups: The column of a label file that holds groups, such as clips, where its name doesn't tell.
