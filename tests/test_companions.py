@@ -1,5 +1,7 @@
 """Several backbones under one head."""
 
+import shutil
+
 import pytest
 import torch
 from torch import nn
@@ -51,6 +53,17 @@ def test_a_file_holds_a_companion_of_your_own_and_checks_one_that_moved(tiny_din
     close(again.predict(QUERY).log_probs, classifier.predict(QUERY).log_probs)
     with pytest.raises(ValueError, match="weights differ"):
         Classifier.load(tmp_path / "file", backbone=[tiny_dinov2, tiny_dinov2, own()])
+
+
+def test_a_shared_folder_holds_every_local_backbone_and_no_path(tiny_dinov2, tiny_resnet, tmp_path):
+    moved = shutil.copytree(tiny_resnet, tmp_path / "private")
+    classifier = CNAPs([tiny_dinov2, "colour", moved]).adapt(SUPPORT, LABELS)
+    classifier.save_pretrained(tmp_path / "shared")
+    shutil.rmtree(moved)
+    assert not any(b"private" in file.read_bytes() for file in (tmp_path / "shared").glob("*.*"))
+    close(
+        Classifier.from_pretrained(tmp_path / "shared").predict(QUERY).probs, classifier.predict(QUERY).probs
+    )
 
 
 def test_the_cache_tells_a_backbone_from_the_same_with_a_companion(tiny_dinov2, tiny_resnet):

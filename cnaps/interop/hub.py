@@ -136,16 +136,19 @@ class HubMixin:
 
         settings = _settings(find(CONFIG))
         if settings.get("format") != cls._kind:
-            found = (
-                f"a cnaps {settings['format']}" if "format" in settings else "nothing from save_pretrained"
-            )
-            raise ValueError(f"{source} holds {found}, and a {cls._kind} was asked for")
+            held = f"a cnaps {settings['format']}" if "format" in settings else "nothing from save_pretrained"
+            raise ValueError(f"{source} holds {held}, and a {cls._kind} was asked for")
         if settings.get("format_version") != _VERSION:
             raise ValueError(f"{source} is from a newer release: upgrade cnaps")
-        if (files := settings.get("backbone_files")) and options.get("backbone") is None:
-            if not isinstance(files, list) or not all(map(_is_backbone_file, files)):
-                raise ValueError(f"its {CONFIG} lists files that are no backbone's")
-            options["backbone"] = [find(f"{_BACKBONE}/{name}") for name in files][0].parent
+        lists = settings.get("companion_files", [])
+        lists = [settings.get("backbone_files") or [], *(lists if isinstance(lists, list) else [lists])]
+        if not all(isinstance(files, list) and all(map(_is_backbone_file, files)) for files in lists):
+            raise ValueError(f"its {CONFIG} lists files that are no backbone's")
+        if any(lists) and options.get("backbone") is None:
+            found = (
+                [find(f"{_place(number)}/{name}") for name in files] for number, files in enumerate(lists)
+            )
+            options["backbone"] = [files[0].parent if files else None for files in found]
         return cls.load(find(f"{cls._kind}.safetensors"), **options)  # type: ignore[attr-defined]
 
     def _write(self, folder: Path) -> list[str]:
@@ -153,23 +156,37 @@ class HubMixin:
         file = folder / f"{self._kind}.safetensors"
         self._save_to_share(file)
         header, tensors = container.read(file, self._kind)
-        backbone, copied = header["backbone"]["name"], []
-        if Path(backbone).is_absolute():
-            copied = _copy_backbone(Path(backbone), folder / _BACKBONE)
-            backbone = header["backbone"]["name"] = f"./{_BACKBONE}"
+        backbones, copied = [header["backbone"], *header["backbone"].get("companions", ())], []
+        for number, each in enumerate(backbones):
+            is_local = Path(each["name"]).is_absolute()
+            copied.append(_copy_backbone(Path(each["name"]), folder / _place(number)) if is_local else [])
+            each["name"] = f"./{_place(number)}" if is_local else each["name"]
+        if any(copied):
             container.write(file, self._kind, {k: v for k, v in header.items() if k != "crc32"}, tensors)
+        names = [each["name"] for each in backbones if each["name"]]
         facts = "\n".join(
             f"- **{name}:** {', '.join(map(_code, value)) if isinstance(value, list) else value}"
-            for name, value in (({"Backbone": [backbone]} if backbone else {}) | self._facts()).items()
+            for name, value in (({"Backbone": names} if names else {}) | self._facts()).items()
         )
         name = {"model": "CNAPs", "classifier": "Classifier"}[self._kind]
         card = _TEMPLATE.format(kind=self._kind, name=name, facts=facts)
         (folder / _CARD).write_text(card, "utf-8")
-        settings = {"format": self._kind, "format_version": _VERSION, "backbone_files": copied}
+        settings = {"format": self._kind, "format_version": _VERSION, "backbone_files": copied[0]}
+        settings |= {"companion_files": copied[1:]} if any(copied[1:]) else {}
         (folder / CONFIG).write_text(
             json.dumps({"cnaps": settings | {"card_sha256": digest(card)}}, indent=2)
         )
-        return [CONFIG, _CARD, file.name, *(f"{_BACKBONE}/{each}" for each in copied)]
+        return [
+            CONFIG,
+            _CARD,
+            file.name,
+            *(f"{_place(n)}/{each}" for n, own in enumerate(copied) for each in own),
+        ]
+
+
+def _place(number: int) -> str:
+    """The subfolder of the backbone, or from 1 on that of a companion."""
+    return f"{_BACKBONE}_{number}" if number else _BACKBONE
 
 
 def _settings(config: Path) -> dict[str, Any]:
