@@ -20,6 +20,7 @@ class Recipe:
         tasks_per_step: Tasks whose gradients make one step, over all processes together.
         prior_share: Above 0, the run has two stages, as in the transfer recipe. The first trains only FiLM.
             This share of the steps then trains the head and the set encoder, on cached features.
+        film_share: How much of that first stage's FiLM is kept. All of it overshoots in other domains.
         learning_rate: The rate for weights.
         gate_learning_rate: The rate for FiLM's gates and task-independent term.
         scalar_learning_rate: The rate for scalars, such as the head's scale.
@@ -73,6 +74,7 @@ class Recipe:
     steps: int = 2500
     tasks_per_step: int = 1
     prior_share: float = 0.0
+    film_share: float = 0.5
     learning_rate: float = 2e-4
     gate_learning_rate: float = 3e-3
     scalar_learning_rate: float = 1e-2
@@ -111,7 +113,7 @@ class Recipe:
         named += [f"callbacks.{name}" for name in self.callbacks if isinstance(name, str)]
         if unused := self.arguments.keys() - named:
             raise ValueError(f"there are arguments for {min(unused)!r}, and no such part is given by name")
-        for name in ("new_domains", "prior_share"):
+        for name in ("new_domains", "prior_share", "film_share"):
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"{name} is a share between 0 and 1, not {getattr(self, name)}")
 

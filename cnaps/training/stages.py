@@ -65,6 +65,10 @@ class FilmStage(Stage):
         model = under_amount(self.model, max(self.model.architecture.amounts))
         return task_loss(model, task, index, self.recipe, loss)
 
+    def end(self) -> None:
+        if isinstance(generator := self.model.feature_adaptation_network, SharedFilm):
+            generator.offset.data *= self.recipe.film_share
+
 
 @dataclass
 class PriorStage(Stage):

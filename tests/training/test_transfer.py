@@ -69,6 +69,16 @@ def test_the_command_and_python_train_film_and_then_the_priors_and_resume(
     assert [len(classes) for name in "abc" for classes in splits[name].values()] == [6, 3, 5]
 
 
+def test_only_a_share_of_the_first_stages_film_is_kept(tiny_resnet, domains, tmp_path):
+    settings = SMALL | {"valid_tasks": 0, "steps": 4}
+    whole, half = (
+        train_transfer(tiny_resnet, domains, tmp_path / str(share), film_share=share, **settings)
+        for share in (1, 0.5)
+    )
+    offset = whole.feature_adaptation_network.offset
+    assert offset.any() and half.feature_adaptation_network.offset.equal(offset / 2)
+
+
 def test_domains_with_splits_keep_their_roles(tiny_dinov2, domains, birds, tmp_path):
     for domain, split in zip(domains, ("train", "valid", "test"), strict=True):
         shutil.copytree(domain, tmp_path / "root" / domain.name / split)
