@@ -385,7 +385,6 @@ class Classifier(HubMixin):
         """Write the classifier as ONNX, with its class names, preprocessing and thresholds for unknowns.
 
         Raises:
-            ModuleNotFoundError: Without the `onnx` extra.
             ValueError: If the backbone or head can't be written as ONNX.
         """
         from cnaps.export import export

@@ -1,5 +1,6 @@
 """One task's feature extractor: the backbone with its FiLM and norm moments, and its taps or views."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
@@ -10,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cnaps.backbones.base import Backbone, Film, Films, StageInputs, averaged_to
-from cnaps.backbones.digests import identity
-from cnaps.backbones.fast.speedups import pass_size
+from cnaps.backbones.digests import identity, is_as_published
+from cnaps.compute import runtime
 from cnaps.compute.chunks import Chunks
 from cnaps.compute.sharing import snapshot_of, view_of
+from cnaps.features import graphs
 from cnaps.features.cache import FeatureCache, digest
 from cnaps.features.companions import companion_pass
 from cnaps.features.given import NoBackbone, Rows
@@ -24,6 +26,8 @@ from cnaps.networks.task_norm import TaskNorm
 from cnaps.storage.container import under, with_prefix
 from episodes.batches import Images
 from episodes.preprocessing import Preprocessing
+
+_PIXELS_A_CALL = 224**2
 
 Values = dict[str, Tensor]
 Trace = tuple[Backbone, list[Tensor]]
@@ -155,15 +159,23 @@ class Embedder(nn.Module):
         if not len(pixels):
             raise ValueError("there are no images to embed")
         if self.cache is None or self._needs_gradient():
-            return self.chunks.map(partial(self._in_passes, width), pixels)
+            return self.chunks.map(partial(self._run, width, len(pixels)), pixels)
         through_cache = partial(self._through_cache, self.cache, self.fingerprint(), pixels, width)
         return Chunks(self.chunks.size).map(through_cache, torch.arange(len(pixels)))
 
     def fingerprint(self) -> str:
         """A digest of all that decides an image's features."""
         like = next(self.frozen.parameters())
-        sides = [self.side] if self.side else []
-        settings = repr((self.preprocessing, like.dtype, like.device.type, self.half_precision, *sides))
+        settings = repr(
+            (
+                self.preprocessing,
+                like.dtype,
+                like.device.type,
+                self.half_precision,
+                self.side,
+                self.frozen.is_fast,
+            )
+        )
         values: Iterable[Any] = chain.from_iterable(self.task_values().items())
         return digest(identity(self.frozen), settings, *values)
 
@@ -207,22 +219,53 @@ class Embedder(nn.Module):
             self._take_moments(network)
         return features
 
-    def _in_passes(self, width: int | None, images: Tensor) -> Tensor:
-        """`forward`, on as many images at a time as is quickest."""
-        size = len(images) if self._needs_gradient() else pass_size(self.backbone, self._sized(images[:1]))
-        beside = self.beside(images)
-        return torch.cat(list(map(self, images.split(size), beside.split(size))))[:, :width]
+    def _run(self, width: int | None, job: int, images: Tensor) -> Tensor:
+        """`forward`, in the runtime where that pays. `job` is how many images the caller has in all."""
+        values = self._own_values(self.whole_film if all(self.frozen.film_layers) else self.film)
+        # Int8 takes one scale from a whole call, so only there must an image go alone.
+        most = 1 if self.frozen.is_fast else max(1, _PIXELS_A_CALL // images.shape[2:].numel())
+        if (session := self._session(values, images, job, most > 1)) is None:
+            return self(images)[:, :width]
+        features = session.run_in_parts(images.detach(), {k: v.detach() for k, v in values.items()}, most)
+        if self.untuned:
+            features = torch.cat([features, self.untuned._run(None, job, images)], 1)
+        return features[:, :width]
+
+    def _session(self, values: Values, images: Tensor, job: int, any_batch: bool) -> runtime.Session | None:
+        frozen, needs_gradient = self.frozen, torch.is_grad_enabled() and images.requires_grad
+        is_plain = images.is_cpu and images.dtype == torch.float32 and not self.half_precision
+        if not (is_plain and runtime.is_allowed()) or needs_gradient or self._needs_gradient():
+            return None
+        # A fast task's examples and queries must be rounded alike, and an outline's backbone is slow to open.
+        is_needed = frozen.is_fast or frozen.known_identity
+        if (frozen.is_tiny and not is_needed) or any(each._forward_hooks for each in self.backbone.modules()):
+            return None
+        shapes = images.shape[1:], self.side, [(name, each.shape) for name, each in values.items()]
+        key = repr(
+            (identity(frozen), frozen.is_fast, self.preprocessing.mean, self.preprocessing.std, shapes)
+        )
+
+        def export() -> bytes:
+            examples = torch.randn(
+                2 + any_batch, *images.shape[1:], generator=torch.Generator().manual_seed(0)
+            )
+            own = {name: each.detach().clone() for name, each in values.items()}
+            graph = runtime.exported(_Graph(self.opened(), list(own)), examples, own, ["features"], any_batch)
+            return runtime.quantised(graph) if frozen.is_fast else graph
+
+        pixels = math.inf if is_needed else job * images.shape[2:].numel()
+        return graphs.find(key, pixels, is_as_published(frozen), export)
 
     def _through_cache(
         self, cache: FeatureCache, fingerprint: str, pixels: Pixels, width: int | None, positions: Tensor
     ) -> Tensor:
         raw = pixels.raw(positions)
         if raw.is_floating_point():
-            return self._in_passes(width, pixels[positions])
+            return self._run(width, len(pixels), pixels[positions])
         keys = [digest(fingerprint, image) for image in raw]
         rows = {key: row for key in keys if (row := cache.get(key)) is not None}
         if missing := {key: index for index, key in enumerate(keys) if key not in rows}:
-            computed = self._in_passes(None, self.pixels(raw[list(missing.values())])[:])
+            computed = self._run(None, len(missing), self.pixels(raw[list(missing.values())])[:])
             for key, row in zip(missing, computed.cpu(), strict=True):
                 rows[key] = row
                 cache.put(key, row)
@@ -289,18 +332,30 @@ class Embedder(nn.Module):
     def _features(self, state: _Pass) -> Tensor:
         with self._autocast(state.activations):
             final = self.backbone.pool(state.activations).to(state.tapped.dtype)
+        if not (self.views or self.taps or self.untuned):
+            return final
         tapped = state.tapped * final.norm(dim=1, keepdim=True) if self.taps else state.tapped
         parts = [F.normalize(final) if self.views else final, tapped, state.beside]
         return torch.cat([part for part in parts if part.shape[1]], dim=1)
 
     def task_values(self) -> Values:
         """Everything that `with_values` needs beside the backbone."""
+        if not self.untuned:
+            return self._own_values(self.film)
+        untuned = with_prefix("untuned", self.untuned.task_values()) | {"is_tuned": torch.tensor(True)}
+        return self._own_values(self.film) | untuned
+
+    def opened(self) -> "Embedder":
+        """The same, with every layer there to be traced or perturbed."""
+        if not any(each.known_identity for each in (self.frozen, *self.frozen.companions)):
+            return self
+        return self.with_values(self.task_values(), self.frozen.opened()).changed(side=self.side)
+
+    def _own_values(self, stages: list[list[Film]]) -> Values:
         values = {"views": torch.tensor(True)} if self.views else {}
-        for stage, films in enumerate(self.film):
+        for stage, films in enumerate(stages):
             values[f"gamma.{stage}"] = torch.cat([film.gamma for film in films])
             values[f"beta.{stage}"] = torch.cat([film.beta for film in films])
-        if self.untuned:
-            values |= with_prefix("untuned", self.untuned.task_values()) | {"is_tuned": torch.tensor(True)}
         for index, tap in enumerate(self.taps):
             values |= {f"tap_{name}.{index}": value for name, value in tap.named_buffers()}
         for index, name in enumerate(self._task_norms):
@@ -331,6 +386,19 @@ class Embedder(nn.Module):
         return embedder
 
 
+class _Graph(nn.Module):
+    """An embedder whose task's values are inputs, so that one graph serves every task."""
+
+    def __init__(self, embedder: Embedder, names: list[str]) -> None:
+        super().__init__()
+        self.backbone, self._embedder, self._names = embedder.frozen, [embedder], names
+
+    def forward(self, images: Tensor, *values: Tensor) -> tuple[Tensor]:
+        (embedder,) = self._embedder
+        task = embedder.with_values(dict(zip(self._names, values, strict=True)), self.backbone)
+        return (task.changed(side=embedder.side)(images),)
+
+
 def batch_norm_names(backbone: Backbone) -> list[str]:
     return [name for name, module in backbone.net.named_modules() if isinstance(module, nn.BatchNorm2d)]
 
@@ -338,4 +406,4 @@ def batch_norm_names(backbone: Backbone) -> list[str]:
 def runs_in_half(precision: str, backbone: Backbone) -> bool:
     weight = next(backbone.parameters())
     by_default = weight.is_cuda and weight.dtype == torch.float32 and torch.cuda.is_bf16_supported(False)
-    return (by_default or backbone.prefers_half) if precision == "auto" else precision == "bfloat16"
+    return by_default if precision == "auto" else precision == "bfloat16"

@@ -109,7 +109,7 @@ def _by_gradients(task: Task, images: Tensor, columns: Tensor | None) -> Tensor:
         {name: value.detach().clone() for name, value in values.items()}
         for values in (task.embedder.task_values(), task.layer.values)
     )
-    frozen = task.embedder.frozen
+    frozen = task.embedder.frozen.opened()
     frozen = copy.deepcopy(frozen) if next(frozen.parameters()).is_inference() else frozen
     embedder = task.embedder.changed(half_precision=False).with_values(own, frozen)
     inputs = task.embedder.pixels(images)[:].clone().requires_grad_()

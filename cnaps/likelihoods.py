@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-from scipy.optimize import brentq
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -56,6 +55,8 @@ class Categorical:
 
         A pile changes labels, but it knows of no mistakes.
         """
+        from scipy.optimize import brentq  # slow to import
+
         before, after = (self.logits(scores.detach().cpu().double()) for scores in (before, after))
 
         def excess(factor: float) -> float:

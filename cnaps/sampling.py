@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from cnaps.compute.chunks import Chunks
+from cnaps.compute.runtime import without_runtime
 from cnaps.compute.sharing import view_of
 from cnaps.features.cache import FeatureCache
 from cnaps.features.pixels import Pixels
@@ -32,7 +33,7 @@ class _Network(nn.Module):
 
     def __init__(self, task: Task) -> None:
         super().__init__()
-        self.embedder, self.head = task.embedder, task.layer
+        self.embedder, self.head = task.embedder.opened(), task.layer
 
     def forward(self, images: Tensor, beside: Tensor) -> tuple[Tensor, Tensor]:
         features = self.embedder(images, beside)
@@ -116,7 +117,7 @@ def _readapted(task: Task, example: Images, seed: int, sample: int, noise: Noise
     """The task as one noisy network, whose head is fitted to the support set under that noise."""
     pixels = task.support_pixels("re-adapting")
     network: Any
-    with _sampler(task, noise, example).network(seed, sample) as network:
+    with _sampler(task, noise, example).network(seed, sample) as network, without_runtime():
         # Noisy features must not be cached, and a recomputed chunk would run after the noise is gone.
         network.embedder.cache, network.embedder.chunks = None, Chunks(task.embedder.chunks.size)
         examples = replace(task.learned("re-adapting")[0].examples, features=network.embedder.embed(pixels))

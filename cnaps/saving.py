@@ -10,8 +10,6 @@ from cnaps.adaptation.amounts import MostFilm
 from cnaps.adaptation.support import Support
 from cnaps.backbones import opening
 from cnaps.backbones.base import Backbone
-from cnaps.backbones.fast.merging import use_merging
-from cnaps.backbones.fast.speedups import fast_version
 from cnaps.compute.chunks import Chunks, chunk_size_on
 from cnaps.compute.sharing import snapshot_of
 from cnaps.config.parts import build_part, find_part, part_arguments
@@ -44,7 +42,6 @@ def task_state(task: Task) -> tuple[Header, Tensors]:
         "preprocessing": asdict(embedder.preprocessing),
         "noise": task.noise.to_dict(),
         "fast": embedder.frozen.is_fast,
-        "merges_tokens": embedder.frozen.merges_tokens,
         "columns": embedder.frozen.columns if task.reads_features else None,
     }
     groups = {"backbone": weights, "embedder": embedder.task_values(), "head": task.layer.values}
@@ -62,12 +59,10 @@ def stored_task(
     if reads_features := header["head"] == FeatureHead.name:
         opened: Backbone = NoBackbone(like.shape[1], header.get("columns"))
     else:
-        opened = opening.reopen(header["backbone"], under("backbone", tensors), backbone)
+        lazy = like.is_cpu and "embedder.norm_alpha.0" not in tensors  # TaskNorm replaces layers
+        opened = opening.reopen(header["backbone"], under("backbone", tensors), backbone, lazy)
     frozen = snapshot_of(opened).to(like)  # the caller's backbone stays where it is
-    if header.get("fast"):
-        frozen = fast_version(frozen)
-        if header.get("merges_tokens", True):  # as all did before files said so
-            use_merging(frozen)
+    frozen.is_fast = header.get("fast", False)
     chunks = Chunks(ROWS_AT_ONCE if reads_features else chunk_size_on(like.device))
     plain = Embedder(
         frozen, Preprocessing(**header["preprocessing"]), chunks, half=runs_in_half("auto", frozen)

@@ -15,12 +15,13 @@ from cnaps.adaptation import assembly
 from cnaps.adaptation.amounts import MOST_SHRINKAGE
 from cnaps.backbones import opening
 from cnaps.backbones.base import Backbone
-from cnaps.backbones.fast.speedups import FastVersions
 from cnaps.backbones.opening import BackboneSource
 from cnaps.backbones.trial import try_out
 from cnaps.compute.chunks import Chunks, chunk_size_on
+from cnaps.compute.sharing import view_of
 from cnaps.config import presets
 from cnaps.config.limits import check_limits
+from cnaps.config.parts import find_part
 from cnaps.config.settings import DEFAULT_BACKBONE, SHIPPED, Architecture, Precision
 from cnaps.embedder import batch_norm_names, runs_in_half
 from cnaps.features.cache import FeatureCache
@@ -86,7 +87,7 @@ class Weights(nn.Module, HubMixin):
         self.cache: FeatureCache | None = None
         self.trained_on: dict[str, Any] = {}
         self.usual_shrinkage = MOST_SHRINKAGE  # of FiLM in its own domain, which a fallback compares with
-        self._fast: FastVersions | None = None
+        self._fast = False
 
         parts = assembly.assemble(self.architecture, self.backbone, seed, given)
         self.feature_adaptation_network, self.set_encoder, self.taps, self.head, self.blend_weights = parts
@@ -98,11 +99,14 @@ class Weights(nn.Module, HubMixin):
         self.to(next(self.backbone.parameters()))
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, backbone: BackboneSource | None = None) -> Self:
+    def load(
+        cls, path: str | os.PathLike[str], *, backbone: BackboneSource | None = None, lazy: bool = False
+    ) -> Self:
         """Open a run folder, a saved model, or a checkpoint of the original implementation.
 
         Args:
             backbone: Where the model's backbone is now, if not where it was. Its weights are checked.
+            lazy: Start sooner, by opening the backbone only once torch has to run it. It can't be trained.
 
         Raises:
             ValueError: If the file is damaged, of another kind or from a newer release.
@@ -120,7 +124,9 @@ class Weights(nn.Module, HubMixin):
                 raise ValueError(f"{file} can't build its {role}, a {parts[role]}: {models.SWAP_ADVICE}")
             if (name := header.get("class", "CNAPs")) not in [each.__name__ for each in cls.__mro__]:
                 warnings.warn(f"{file} was saved by a {name}, and may answer otherwise here", stacklevel=2)
-            opened = opening.reopen(header["backbone"], under("backbone", tensors), backbone)
+            # TaskNorm and MAML replace the backbone's layers.
+            lazy = lazy and parts["norm"] == "batch" and find_part(Head, parts["head"]).tune is Head.tune
+            opened = opening.reopen(header["backbone"], under("backbone", tensors), backbone, lazy)
             model = cls(opened, **parts)
             model._fill(header, tensors, file)  # noqa: SLF001
         return model
@@ -199,12 +205,12 @@ class Weights(nn.Module, HubMixin):
 
     @property
     def fast(self) -> bool:
-        """Whether new tasks use the quickest arithmetic and decoding, and an early exit for easy queries."""
-        return self._fast is not None
+        """Whether new tasks use int8 and reduced decoding, and an early exit for easy queries."""
+        return self._fast
 
     @fast.setter
     def fast(self, on: bool) -> None:
-        self._fast = (self._fast or FastVersions()) if on else None
+        self._fast = bool(on)
         self.preprocessing = replace(self.preprocessing, draft=bool(on))
 
     @property
@@ -248,10 +254,12 @@ class Weights(nn.Module, HubMixin):
             raise ValueError(
                 f"unknown precision {self.precision!r}: choose from {', '.join(get_args(Precision))}"
             )
-        return runs_in_half(self.precision, self._running_backbone())
+        return runs_in_half(self.precision, self.backbone)
 
     def _running_backbone(self) -> Backbone:
-        return self.backbone if self._fast is None else self._fast.of(self.backbone)
+        backbone = view_of(self.backbone) if self._fast else self.backbone
+        backbone.is_fast = self._fast
+        return backbone
 
     def _usable_cache(self) -> FeatureCache | None:
         """None while the backbone trains, since its features change with every step."""

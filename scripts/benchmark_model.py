@@ -7,7 +7,6 @@ CHECKOUT is a clone of cambridge-mlg/cnaps. It prints Markdown tables. Peaks com
 """
 
 import argparse
-import copy
 import multiprocessing
 import resource
 import subprocess
@@ -19,9 +18,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from timeit import Timer
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -29,9 +26,6 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from cnaps import CNAPs, FeatureCache
-from cnaps.backbones.base import Backbone
-from cnaps.backbones.fast import speedups
-from cnaps.backbones.fast.merging import use_merging
 from cnaps.backbones.resnet import original_resnet
 from cnaps.config.settings import SHIPPED
 from cnaps.training import Recipe
@@ -188,43 +182,6 @@ def sampling(options: argparse.Namespace) -> None:
         row(name, f"{seconds:.2f} s", f"{seconds / plain:.2f}", f"{20 * plain / seconds:.1f}× as fast")
 
 
-@torch.no_grad()
-def _with_stock(backbone: Backbone, kind: type[nn.Module]) -> Backbone:
-    """A copy whose layers of this kind are torch's own."""
-    stock = copy.deepcopy(backbone)
-    for layer in stock.modules():
-        if isinstance(layer, kind):
-            layer.__class__ = kind
-    return stock
-
-
-def speed_ups(options: argparse.Namespace) -> None:
-    """Each alone, by processor time. Set OMP_NUM_THREADS=1 where the machine isn't idle."""
-    resnet = CNAPs.pretrained("resnet18").backbone
-    small, large = torch.randn(32, 3, 84, 84), torch.randn(4, 3, 224, 224)
-    pairs = {"Winograd, `resnet18`": (_with_stock(resnet, nn.Conv2d), resnet, small)}
-    for name in ("dinov2-small", "siglip-base"):
-        plain = CNAPs.pretrained(name).backbone
-        pairs[f"1×1 convolutions, `{name}`"] = _with_stock(plain, nn.Linear), plain, large
-        with patch.object(speedups, "quickest_rounding", lambda channels: None):
-            floats, merging = speedups.fast_version(plain), speedups.fast_version(plain)
-        with patch.object(speedups, "quickest_rounding", lambda channels: "int8"):
-            pairs[f"int8, `{name}`"] = floats, speedups.fast_version(plain), large
-        use_merging(merging)
-        pairs[f"token merging, `{name}`"] = floats, merging, large
-    pairs["the erf form of GELU, `siglip-base`"] = plain, floats, large
-    row("speed-up", "median ratio", "quartiles", header=True)
-    for name, (plain, quick, images) in pairs.items():
-        plain_time, quick_time = (
-            Timer(partial(net, images), timer=time.process_time) for net in (plain, quick)
-        )
-        ratios = torch.tensor(
-            [plain_time.timeit(1) / quick_time.timeit(1) for _ in range(7 * options.repeats)]
-        )
-        low, median, high = ratios.quantile(torch.tensor([0.25, 0.5, 0.75])).tolist()
-        row(name, f"{median:.2f}×", f"{low:.2f} to {high:.2f}")
-
-
 def start_up(options: argparse.Namespace) -> None:
     command = [sys.executable, "-m", "cnaps", "--help"]
     (seconds,) = fastest(options.repeats, partial(subprocess.run, command, capture_output=True, check=True))
@@ -321,7 +278,7 @@ def picking(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    speeds = (against_original, against_easyfsl, sampling, speed_ups, start_up, cached_training, picking)
+    speeds = (against_original, against_easyfsl, sampling, start_up, cached_training, picking)
     each = (*speeds, training_memory, prediction_memory, adaptation_memory)
     sections = {section.__name__: section for section in each}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

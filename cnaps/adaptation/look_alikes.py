@@ -8,8 +8,6 @@ mirrored. Their mismatch is log(1 − correlation) of grey thumbnails, so it ign
 from itertools import zip_longest
 
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -161,7 +159,15 @@ def _scenes(grey: Tensor, columns: Tensor, limit: float = _SAME_SCENE) -> Tensor
 
 def _components(links: Tensor) -> Tensor:
     """A number [N] for each example, shared by all that the links, bool [N, N], connect."""
-    return torch.from_numpy(connected_components(coo_array(links.numpy()), directed=False)[1]).long()
+    return components(links.nonzero(), len(links))
+
+
+def components(pairs: Tensor, count: int) -> Tensor:
+    """The same from pairs [P, 2] of positions."""
+    from scipy.sparse import coo_array, csgraph  # slow to import, and a saved classifier never needs it
+
+    links = coo_array((torch.ones(len(pairs)).numpy(), tuple(pairs.T.numpy())), shape=(count, count))
+    return torch.from_numpy(csgraph.connected_components(links, directed=False)[1]).long()
 
 
 def _standing_out(mismatch: Tensor, columns: Tensor) -> Tensor:

@@ -14,10 +14,9 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
-from cnaps.adaptation.look_alikes import find_scenes, thumbnails
+from cnaps.adaptation.look_alikes import components, find_scenes, thumbnails
 from cnaps.compute.chunks import Chunks, outside_transforms
 from cnaps.features.cache import digest
 from cnaps.features.given import Rows
@@ -139,12 +138,11 @@ class Support:
                     ties[row].append(scene)
                 if self.declared[row]:
                     joined.add(scene)
-        sets, firsts = DisjointSet(range(len(ties))), dict[Hashable, int]()
-        for row, own in enumerate(ties):
-            for tie in own:
-                sets.merge(row, firsts.setdefault(tie, row))
+        firsts = dict[Hashable, int]()
+        pairs = [(row, firsts.setdefault(tie, row)) for row, own in enumerate(ties) for tie in own]
+        roots = components(torch.tensor(pairs), len(ties))
         # One group for everything would leave nothing to compare an example with, so it is split by class.
-        roots = columns if sets.n_subsets == 1 else torch.tensor([sets[row] for row in range(len(ties))])
+        roots = roots if roots.any() else columns
         groups = roots.unique(return_inverse=True)[1]
         return groups if groups.max() + 1 < len(groups) else None
 

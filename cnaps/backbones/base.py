@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
@@ -14,6 +15,7 @@ from cnaps.config.parts import Part, part_arguments
 from episodes.preprocessing import Preprocessing
 
 _NORMS = (nn.BatchNorm2d, nn.LayerNorm, nn.GroupNorm)
+_FEWEST_WEIGHTS = 1_000_000
 
 
 class Film(NamedTuple):
@@ -21,6 +23,25 @@ class Film(NamedTuple):
 
     gamma: Tensor
     beta: Tensor
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a backbone came from.
+
+    Attributes:
+        name: A hub name, a folder, "original", or the name of a class.
+        sha256: Of the weights file, where one can be found again by `name`.
+        checksum: Of the weights in memory as they were loaded, which shows if they were changed since.
+        revision: The hub's commit.
+        files: Those that it was read from.
+    """
+
+    name: str
+    sha256: str | None = None
+    checksum: int | None = None
+    revision: str | None = None
+    files: Sequence[str] = ()
 
 
 StageInputs = Callable[[int], Tensor]
@@ -66,16 +87,12 @@ class Backbone(Part, nn.Module):
     """The share of an image's side at which the network still answers the easy queries."""
 
     is_fast: bool = False
-    """Whether this is a `fast_version`, whose features differ a little from the plain ones."""
+    """Whether its graph computes in int8, whose features differ a little from the plain ones."""
 
-    merges_tokens: bool = False
-    """Whether a `fast_version` merges tokens, as that of a classifier file of version 2 does."""
+    has_class_token: bool = False
 
-    rounding: str | None = None
-    """The coarser number format of a `fast_version`'s linear layers, which depends on the processor."""
-
-    prefers_half: bool = False
-    """Whether the precision "auto" means bfloat16 even on the CPU."""
+    known_identity: str | None = None
+    """That of the backbone which this one only stands in for."""
 
     origin: Any = None
     """Set by whatever loaded the weights, so that a saved file can refer to them."""
@@ -135,6 +152,11 @@ class Backbone(Part, nn.Module):
         return images
 
     @property
+    def is_tiny(self) -> bool:
+        """Whether torch runs it so quickly that no graph would pay."""
+        return sum(weight.numel() for weight in self.parameters()) < _FEWEST_WEIGHTS
+
+    @property
     def has_text(self) -> bool:
         return self.text is not None
 
@@ -148,6 +170,20 @@ class Backbone(Part, nn.Module):
         if isinstance(texts, str) or not texts or not all(isinstance(text, str) for text in texts):
             raise ValueError(f"texts must be a list of one or more strings, not {texts!r}")
         return self.text(texts).to(next(self.parameters()))
+
+    def own_network(self) -> "Backbone":
+        """One whose layers are really there, which an outline's aren't."""
+        return self
+
+    def with_companions(self, companions: Iterable["Backbone"]) -> Self:
+        """A view, since other models may share this backbone."""
+        joined = view_of(self)
+        joined.companions = nn.ModuleList(each.with_companions([]) for each in companions)
+        return joined
+
+    def opened(self) -> "Backbone":
+        """`own_network`, with the companions' too."""
+        return self.own_network().with_companions(each.own_network() for each in self.companions)
 
     def own_state(self) -> dict[str, Tensor]:
         """The state dict without the companions'."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from itertools import chain
 
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from cnaps.config.parts import part_arguments
 
 _SAMPLED = 256
 _REMEMBERED = 64
-_identities: dict[tuple, str] = {}
+_identities: dict[tuple, tuple[str, int]] = {}
 
 
 def checksum(backbone: Backbone) -> int:
@@ -22,16 +23,40 @@ def checksum(backbone: Backbone) -> int:
 
 
 def identity(backbone: Backbone) -> str:
-    """A hex digest of the backbone's kind, dtype and weights, for cache keys.
+    """What tells a backbone with its companions from any other, for cache keys."""
+    others = [f"{own_identity(each)} {each.preprocessing}" for each in backbone.companions]
+    return " ".join([own_identity(backbone), *others])
+
+
+def is_as_published(backbone: Backbone) -> bool:
+    """Whether we built it and its companions, and their weights are as they were read."""
+    return all(
+        each.origin
+        and type(each).__module__.startswith("cnaps.")
+        and each.origin.checksum in (None, _digests(each)[1])
+        for each in (backbone, *backbone.companions)
+    )
+
+
+def own_identity(backbone: Backbone) -> str:
+    return backbone.known_identity or _digests(backbone)[0]
+
+
+def _digests(backbone: Backbone) -> tuple[str, int]:
+    """A hex digest of the backbone's kind, dtype and weights, and their `checksum`.
 
     The weights are read in full once. After that it takes milliseconds, for as long as they lie at the same
     addresses, torch has counted no write to them, and a sample of each is unchanged.
     """
-    tensors = [*backbone.parameters(), *backbone.buffers()]
-    kind = (type(backbone).__qualname__, part_arguments(backbone), backbone.stages, tensors[0].dtype)
-    mode = ("fast", backbone.rounding, backbone.merges_tokens) if backbone.is_fast else ()
-    others = [(type(each).__qualname__, each.preprocessing) for each in backbone.companions]
-    digest = hashlib.sha256(repr((*kind, *mode, *others)).encode())
+    named = chain(backbone.named_parameters(), backbone.named_buffers())
+    tensors = [tensor for name, tensor in named if not name.startswith("companions.")]
+    kind = (
+        type(backbone).__qualname__,
+        part_arguments(backbone),
+        backbone.stages,
+        [each.dtype for each in tensors[:1]],
+    )
+    digest = hashlib.sha256(repr(kind).encode())
     for tensor in tensors:
         flat = tensor.detach().reshape(-1)
         digest.update(_bytes(flat[:: len(flat) // _SAMPLED | 1]))
@@ -40,9 +65,8 @@ def identity(backbone: Backbone) -> str:
     if key not in _identities:
         if len(_identities) >= _REMEMBERED:
             _identities.clear()
-        for each in (backbone, *backbone.companions):
-            digest.update(checksum(each).to_bytes(4))
-        _identities[key] = digest.hexdigest()
+        digest.update((whole := checksum(backbone)).to_bytes(4))
+        _identities[key] = digest.hexdigest(), whole
     return _identities[key]
 
 

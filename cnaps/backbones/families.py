@@ -35,8 +35,6 @@ class _Family(StagedTransformer):
 class FilmDinov2(_Family):
     """With registers or without. Its features are the class token."""
 
-    has_plain_blocks = True
-
     def __init__(self, folder: Folder) -> None:
         has_registers = folder.model_type == "dinov2_with_registers"
         net = folder.model("Dinov2WithRegistersModel" if has_registers else "Dinov2Model")
@@ -71,8 +69,6 @@ class FilmDinov3(_Family):
 
 class FilmVit(_Family):
     """Its features are the class token, through the pooler if it has one."""
-
-    has_plain_blocks = True
 
     def __init__(self, folder: Folder) -> None:
         net = folder.model("ViTModel", optional="pooler")
@@ -115,7 +111,6 @@ class FilmSiglip(_Family):
     """SigLIP, and SigLIP 2 at a fixed size. Its features come from its attention head."""
 
     prefix_tokens = 0
-    has_plain_blocks = True
     # On validation domains it loses 2 points at 160 of its 224 pixels, 7 at 144, and 21 at 112.
     exit_scale = 160 / 224
 
@@ -153,7 +148,7 @@ class FilmNaflex(FilmSiglip):
         grid = embeddings.position_embedding.weight.T.unflatten(1, (embeddings.position_embedding_size, -1))
         positions = F.interpolate(grid[None].float(), (side, side), mode="bilinear", antialias=True)
         tokens = embeddings.patch_embedding(patches.flatten(3).flatten(1, 2))
-        return tokens + positions.flatten(2).mT.to(tokens)
+        return tokens + positions.flatten(2).transpose(1, 2).to(tokens)
 
 
 FAMILIES = {

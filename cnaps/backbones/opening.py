@@ -1,28 +1,30 @@
 """Opening a backbone with its pretrained weights, and referring to it from a saved file."""
 
 import copy
+import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
+from functools import partial
 from itertools import starmap, zip_longest
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from cnaps.backbones import hub
-from cnaps.backbones.base import Backbone, is_frozen_norm
+from cnaps.backbones.base import Backbone, Origin, is_frozen_norm
 from cnaps.backbones.digests import checksum
 from cnaps.backbones.families import FAMILIES
-from cnaps.backbones.fast.speedups import speed_up
-from cnaps.backbones.folder import Folder, local_folder
+from cnaps.backbones.folder import CONFIG, Folder, local_folder
+from cnaps.backbones.outline import outline_or_real
 from cnaps.backbones.resnet import original_resnet
 from cnaps.backbones.timm_models import FilmTimmVit, read_timm
 from cnaps.compute.sharing import view_of
 from cnaps.config.parts import build_part, known_parts, part_arguments, part_name
 from cnaps.storage import original
+from cnaps.storage.cache_folder import cache_folder, library_versions
 from cnaps.storage.container import Header, Tensors, under, with_prefix
 from episodes.preprocessing import Preprocessing
 
@@ -30,23 +32,6 @@ OneSource = str | os.PathLike[str] | Backbone
 BackboneSource = OneSource | Sequence[OneSource]
 
 _ORIGINAL = "original"
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a backbone came from.
-
-    Attributes:
-        name: A hub name, a folder, "original", or the name of a class.
-        sha256: Of the weights file, where one can be found again by `name`.
-        checksum: Of the weights in memory as they were loaded, which shows if they were changed since.
-        revision: The hub's commit.
-    """
-
-    name: str
-    sha256: str | None = None
-    checksum: int | None = None
-    revision: str | None = None
 
 
 def open_backbone(
@@ -61,9 +46,7 @@ def open_backbone(
     """
     first, *others = sources_of(source)
     backbone = _open_new(first, arguments, seed)
-    return (
-        _with_companions(backbone, [_open_new(each, None, seed) for each in others]) if others else backbone
-    )
+    return backbone.with_companions([_open_new(each, None, seed) for each in others]) if others else backbone
 
 
 def sources_of(source: BackboneSource) -> list[OneSource]:
@@ -71,13 +54,6 @@ def sources_of(source: BackboneSource) -> list[OneSource]:
     if isinstance(source, str) and not Path(source).expanduser().exists():
         return list(source.split("+"))
     return list(source) if isinstance(source, list | tuple) and source else [source]  # type: ignore[list-item]
-
-
-def _with_companions(backbone: Backbone, companions: Sequence[Backbone]) -> Backbone:
-    """A view, since other models may share the backbone."""
-    joined = view_of(backbone)
-    joined.companions = nn.ModuleList(_with_companions(each, []) for each in companions)
-    return joined
 
 
 def _open_new(source: OneSource, arguments: Mapping[str, Any] | None, seed: int) -> Backbone:
@@ -114,22 +90,40 @@ def reference(backbone: Backbone) -> tuple[Header, Tensors]:
     return header, weights
 
 
-def reopen(header: Header, weights: Tensors, source: BackboneSource | None = None) -> Backbone:
-    """The inverse of `reference`. `source` says where the backbones are now, or the first few of them."""
+def reopen(
+    header: Header, weights: Tensors, source: BackboneSource | None = None, lazy: bool = False
+) -> Backbone:
+    """The inverse of `reference`.
+
+    Args:
+        source: Where the backbones are now, or the first few of them.
+        lazy: An outline will do.
+    """
     given: list[Any] = [None] if source is None else sources_of(source)
     if len(given) == 1 and isinstance(first := given[0], Backbone) and first.companions:
-        given = [_with_companions(first, []), *first.companions[: len(header.get("companions", ()))]]
+        given = [first.with_companions([]), *first.companions[: len(header.get("companions", ()))]]
     headers = [header, *header.get("companions", ())]
     if len(given) > len(headers):
         raise ValueError(f"{len(given)} backbones were given, and this file has {len(headers)}")
     own = {name: value for name, value in weights.items() if not name.startswith("companions.")}
     states = [own, *(under(f"companions.{number}", weights) for number in range(len(headers) - 1))]
-    backbone, *others = starmap(_reopen, zip_longest(headers, states, given))
+    backbone, *others = starmap(_outlined if lazy else _reopen, zip_longest(headers, states, given))
     if others:
-        backbone = _with_companions(backbone, others)
+        backbone = backbone.with_companions(others)
         for companion, entry in zip(backbone.companions, headers[1:], strict=True):
             companion.preprocessing = Preprocessing(**entry["preprocessing"])
     return backbone
+
+
+def _outlined(header: Header, weights: Tensors, source: OneSource | None) -> Backbone:
+    if weights or not header["sha256"] or header.get("frozen_norms") or isinstance(source, Backbone):
+        return _reopen(header, weights, source)
+    place = (
+        str(Path(source).expanduser().resolve()) if source and Path(source).expanduser().exists() else source
+    )
+    own = [header.get(key) for key in ("name", "sha256", "stages", "revision")]
+    key = hashlib.sha256(ascii([library_versions(), place, *own]).encode()).hexdigest()[:32]
+    return outline_or_real(cache_folder() / "outlines" / key, partial(_reopen, header, weights, place))
 
 
 def _reopen(header: Header, weights: Tensors, source: OneSource | None) -> Backbone:
@@ -180,7 +174,6 @@ def _open(
 ) -> Backbone:
     """From the hub, the first copy whose digest is `sha256`, or else the last that there is."""
     if isinstance(source, Backbone):
-        speed_up(source)
         return source
     if not isinstance(source, str | os.PathLike):
         raise ValueError(
@@ -214,7 +207,6 @@ def _build(name: str, arguments: Mapping[str, Any] | None = None, seed: int = 0)
                 f"{error}. It takes arguments: give them, or build it yourself and pass it as backbone="
             ) from None
     backbone.origin = Origin(name)
-    speed_up(backbone)
     return backbone
 
 
@@ -232,9 +224,9 @@ def _read(name: str, folder: Folder) -> Backbone:
         with folder.reading(), torch.random.fork_rng(devices=[]):
             backbone = reader(folder)
     revision = folder.path.name if folder.repository else None
-    backbone.origin = Origin(name, sha256.result(), checksum(backbone), revision)
+    files = [str(each) for each in (folder.path / CONFIG, *folder.weights)]
+    backbone.origin = Origin(name, sha256.result(), checksum(backbone), revision, files)
     backbone.is_known = True
-    speed_up(backbone)
     return backbone
 
 

@@ -42,7 +42,7 @@ class FilmTimmVit(StagedTransformer):
         return self.net.forward_head(activations)
 
     @property
-    def has_class_token(self) -> bool:
+    def has_class_token(self) -> bool:  # type: ignore[override]
         return self.net.has_class_token
 
     def as_one_stage(self) -> Backbone:

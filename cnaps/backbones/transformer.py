@@ -1,7 +1,6 @@
 """What all vision transformers have in common: blocks in four stages, and tokens that lie on a grid."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -33,12 +32,6 @@ class StagedTransformer(Backbone):
 
     prefix_tokens = 1
     """How many tokens come before the patches: the class token, then any registers."""
-
-    has_plain_blocks = False
-    """Whether a block is only self-attention and an MLP, each after a norm, from the transformers library."""
-
-    shortcut: Callable[["StagedTransformer", int, Tensor], Tensor] | None = None
-    """A quicker way to do `run_blocks`."""
 
     def __init__(
         self,
@@ -83,7 +76,8 @@ class StagedTransformer(Backbone):
         return self.tokens(images)
 
     def stage(self, index: int, activations: Tensor) -> Tensor:
-        activations = (self.shortcut or type(self).run_blocks)(self, index, activations)
+        for name in self.block_names(index):
+            activations = self.run_block(self.net.get_submodule(name), activations)
         if index < STAGES - 1:
             return activations
         return self.net.get_submodule(self.final_norm_name)(activations)
@@ -98,14 +92,15 @@ class StagedTransformer(Backbone):
         return self._on_grid(activations[:, self.prefix_tokens :])
 
     def _on_grid(self, patches: Tensor) -> Tensor:
-        return patches.unflatten(1, (self.rows(patches.shape[1]), -1)).permute(0, 3, 1, 2)
+        count, channels = map(int, patches.shape[1:])  # plain numbers, also while they are traced
+        return patches.view(-1, rows := self.rows(count), count // rows, channels).permute(0, 3, 1, 2)
 
     def rows(self, patches: int) -> int:
         """The height of a map with this many patches."""
         return math.isqrt(patches)
 
     @property
-    def has_class_token(self) -> bool:
+    def has_class_token(self) -> bool:  # type: ignore[override]
         return self.prefix_tokens > 0
 
     def class_token(self, activations: Tensor) -> Tensor | None:
@@ -114,12 +109,7 @@ class StagedTransformer(Backbone):
     def shrink(self, images: Tensor) -> Tensor:
         return averaged_to(images, 4 * self.patch)
 
-    def run_blocks(self, stage: int, tokens: Tensor) -> Tensor:
-        for name in self.block_names(stage):
-            tokens = self.run_block(self.net.get_submodule(name), tokens)
-        return tokens
-
 
 def _normalised(tokens: Tensor) -> Tensor:
     """A few tokens have huge values, which would dominate an average."""
-    return F.layer_norm(tokens, tokens.shape[-1:])
+    return F.layer_norm(tokens, [int(tokens.shape[-1])])

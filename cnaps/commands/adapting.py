@@ -55,7 +55,7 @@ class Adapting:
     def models(self) -> list[CNAPs]:
         task, device, models = self._task, ranks.pick_device(self._machine.device), {}
         for name in task.model or SHIPPED[:1]:
-            model = CNAPs.load(name, backbone=task.backbone)
+            model = CNAPs.load(name, backbone=task.backbone, lazy=device.type == "cpu" and not task.steps)
             models[name] = set_up(model, self._machine, device, self._sampling, task.image_size)
             self._protect_backbones(model.backbone)
             model.cache = self.cache

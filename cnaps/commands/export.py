@@ -6,7 +6,6 @@ from cnaps.commands.adapting import Adapting, checked_outputs, output_path, say
 from cnaps.commands.options.export import Export
 from cnaps.commands.options.predict import Source
 from cnaps.commands.options.shared import Machine, Reading, Sampling
-from cnaps.export import check_installed
 from cnaps.labelling.examples import members
 
 
@@ -15,7 +14,6 @@ def run(options: Export, task: Source, reading: Reading) -> None:
         raise ValueError("an ensemble can't be exported: give one --model")
     if task.classifier is not None and reading.value_range:
         raise ValueError("leave out --value_range: a saved classifier is exported with its own range")
-    check_installed()
     out = output_path("--out", options.out, ".onnx")
     assert out is not None
     outputs = checked_outputs([out], options.overwrite, task)

@@ -13,9 +13,11 @@ def companion_pass(companion: Backbone, images: Tensor, given: Preprocessing) ->
     """Its views [N, k] and the outputs of its stem and stages, of images that `given` has normalised."""
     own, size = companion.preprocessing, companion.preprocessing.image_size
     with torch.autocast(images.device.type, enabled=False):
-        # Products, since not every runtime and device has an antialiased resize.
-        rows, columns = (triangles(side, size, max(size / side, 1)).to(images) for side in images.shape[2:])
-        resized = own.normalise(given.restore(rows @ images @ columns.T))
+        # ONNX and MPS may lack an antialiased resize. Weights on the left are never rounded to int8.
+        rows, columns = (
+            triangles(side, size, max(size / side, 1)).to(images) for side in map(int, images.shape[2:])
+        )
+        resized = own.normalise(given.restore((columns @ (rows @ images).transpose(2, 3)).transpose(2, 3)))
     outputs, views = [companion.stem(resized)], []
     for stage in range(companion.stages):
         outputs.append(companion.stage(stage, outputs[-1]))

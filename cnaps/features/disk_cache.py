@@ -1,20 +1,19 @@
 """Features on disk, shared by every command of one user."""
 
 import logging
-import os
 import shutil
 import sqlite3
 import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from cnaps.features.cache import FeatureCache, digest
+from cnaps.storage.cache_folder import library_versions
 
 logger = logging.getLogger("cnaps")
 
@@ -29,11 +28,6 @@ PRAGMA synchronous = OFF;
 CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, used REAL, dtype TEXT, crc32 INTEGER, data BLOB);
 CREATE INDEX IF NOT EXISTS by_use ON entries (used);
 """
-
-
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "cnaps")
-    return Path(os.path.expanduser(os.environ.get("CNAPS_CACHE") or usual))  # noqa: PTH111  # never raises
 
 
 class DiskCache(FeatureCache):
@@ -52,7 +46,6 @@ class DiskCache(FeatureCache):
         self._pending: dict[str, Tensor] = {}
         self._pending_bytes = 0
         self._used: set[str] = set()
-        self._libraries = " ".join(map(version, ("pillow", "torch", "timm", "transformers")))
         if max_bytes:
             with self._giving_up_on_failure():
                 folder.mkdir(parents=True, exist_ok=True)
@@ -61,7 +54,7 @@ class DiskCache(FeatureCache):
                 self._database.executescript(_SCHEMA)
 
     def get(self, key: str) -> Tensor | None:
-        key = digest(self._libraries, key)
+        key = digest(library_versions(), key)
         if self._database is None or key in self._pending:
             return self._pending.get(key)
         with self._giving_up_on_failure():
@@ -75,7 +68,7 @@ class DiskCache(FeatureCache):
     def put(self, key: str, features: Tensor) -> None:
         """Keep a vector. It reaches the disk with the next `flush`."""
         if self._database is not None:
-            self._pending[digest(self._libraries, key)] = features.detach().cpu().clone()
+            self._pending[digest(library_versions(), key)] = features.detach().cpu().clone()
             self._pending_bytes += features.nbytes
             if self._pending_bytes > _PENDING_BYTES:
                 self.flush()

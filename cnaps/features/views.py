@@ -70,13 +70,13 @@ def read_stage(backbone: Backbone, stage: int, activations: Tensor, dtype: torch
 
 def grid_cells(maps: Tensor) -> Tensor:
     """Weights [9, H·W] that average maps [N, C, H, W] over the cells of a 3×3 grid."""
-    rows, columns = (triangles(side, GRID).to(maps.device) for side in maps.shape[2:])
+    rows, columns = (triangles(int(side), GRID).to(maps.device) for side in maps.shape[2:])
     return (rows[:, None, :, None] * columns[None, :, None, :]).reshape(GRID**2, -1)
 
 
 def _reads_token(backbone: Backbone, stage: int) -> bool:
     """The last stage's class token is the final features already."""
-    return getattr(backbone, "has_class_token", False) and stage < backbone.stages - 1
+    return backbone.has_class_token and stage < backbone.stages - 1
 
 
 def triangles(side: int, cells: int, reach: float = 1) -> Tensor:

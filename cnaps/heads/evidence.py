@@ -29,6 +29,7 @@ from cnaps.heads.solver import Ridge
 
 MOST_SOLVED = 6000
 """The side of the largest matrix that a fit factorises."""
+_SOLVED_ONCE_FROM = 500  # a larger fit takes the held-out scores along, to spare them a second Gram matrix
 
 
 class KernelParameters(NamedTuple):
@@ -81,7 +82,10 @@ class ViewRidge(Head):
         self.sizes = class_sizes(targets, groups)
 
     def fit(self, features: Tensor, targets: Tensor) -> Values:
-        return self._layer(self._ridge(features).weights(self._labels(features, targets)), features)
+        ridge = self._ridge(features)
+        if features is self.features and len(features) > _SOLVED_ONCE_FROM:
+            vars(self).setdefault("_own_scores", self._held_out_scores(features, targets, self.groups, ridge))
+        return self._layer(ridge.weights(self._labels(features, targets)), features)
 
     def fit_with_pile(self, features: Tensor, targets: Tensor, pile: Tensor, temperature: float) -> Values:
         guesses = Head.logits(self.fit(features, targets), pile).argmax(1)
@@ -136,8 +140,13 @@ class ViewRidge(Head):
         is_even = bool((self.sizes == self.sizes[0]).all())
         return self.sizes / self.sizes.sum() if is_even else fair.offsets(self.sizes, self._ratio)
 
-    def _held_out_scores(self, features: Tensor, targets: Tensor, groups: Tensor | None) -> Tensor:
-        return targets - self._ridge(features).left_out(self._labels(features, targets), groups).residuals
+    def _held_out_scores(
+        self, features: Tensor, targets: Tensor, groups: Tensor | None, ridge: Ridge | None = None
+    ) -> Tensor:
+        return (
+            targets
+            - (ridge or self._ridge(features)).left_out(self._labels(features, targets), groups).residuals
+        )
 
     def _layer(self, solved: Tensor, features: Tensor) -> Values:
         """The linear layer on all views, from the weights [D, way] of the mapped views that are in use."""

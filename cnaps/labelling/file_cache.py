@@ -10,8 +10,9 @@ from torch import Tensor
 
 from cnaps.embedder import Embedder
 from cnaps.features.cache import digest
-from cnaps.features.disk_cache import DiskCache, cache_folder
+from cnaps.features.disk_cache import DiskCache
 from cnaps.labelling.files import content_of
+from cnaps.storage.cache_folder import cache_folder
 from episodes.batches import decode_soon, one_ahead, resized_image
 from episodes.errors import DataError
 from episodes.hints import Hints

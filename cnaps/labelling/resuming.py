@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from cnaps.features.cache import digest
-from cnaps.features.disk_cache import cache_folder
 from cnaps.labelling.file_cache import File, in_batches
 from cnaps.labelling.progress import with_progress
 from cnaps.labelling.queries import Queries
 from cnaps.labelling.rows import Labeller, Row
+from cnaps.storage.cache_folder import cache_folder
 from cnaps.storage.journal import Journal
 from episodes.errors import log
 from episodes.outputs import locked

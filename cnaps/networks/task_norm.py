@@ -31,7 +31,8 @@ class Moments(NamedTuple):
 def image_moments(maps: Tensor) -> Moments:
     """Each image's moments [N, C] of `maps` [N, C, H, W], in at least float32."""
     means, squares = [], []
-    for part in maps.split(max(1, _CACHED_VALUES // maps[0].numel())):
+    # Parts stay in the cache, but a graph would fix their number.
+    for part in [maps] if torch.jit.is_tracing() else maps.split(max(1, _CACHED_VALUES // maps[0].numel())):
         part = part.to(torch.promote_types(part.dtype, torch.float32))
         mean = part.mean((2, 3), keepdim=True)
         centred = part - mean

@@ -17,7 +17,7 @@ from cnaps.storage.migrations import upgrade
 from episodes.files import atomic_path
 from episodes.outputs import Outputs
 
-VERSIONS = {"model": 4, "classifier": 4, "checkpoint": 5}
+VERSIONS = {"model": 4, "classifier": 4, "checkpoint": 5, "outline": 1}
 
 _MAX_HEADER = 100_000_000  # the format's own limit
 _UNREADABLE = (

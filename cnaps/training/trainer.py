@@ -15,6 +15,7 @@ import torch
 from tqdm import tqdm
 
 from cnaps.compute import ranks
+from cnaps.compute.runtime import without_runtime
 from cnaps.compute.sharing import view_of
 from cnaps.config.limits import check_limits
 from cnaps.config.parts import part_name
@@ -103,7 +104,11 @@ def train(
     """
     check_limits({"workers": workers})
     recipe, device = recipe or Recipe(), next(model.parameters()).device
-    with ranks.joined(device), claimed(Path(out).expanduser(), resume, overwrite) as folder:
+    with (
+        without_runtime(),
+        ranks.joined(device),
+        claimed(Path(out).expanduser(), resume, overwrite) as folder,
+    ):
         folder.restore_preprocessing(model)
         with unfrozen(model, recipe.unfreeze if recipe.steps else 0) as unfrozen_names:
             run = RunState(model, episodes, valid, folder, recipe, callbacks)

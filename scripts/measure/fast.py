@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from cnaps import CNAPs
-from cnaps.backbones.fast import speedups
 from episodes import Episode
 from scripts.measure.adapting import Pairs, cells
 from scripts.measure.results import QUERIES, SHOTS
@@ -65,12 +64,8 @@ def decoding(folder: Path, work: Path) -> Pairs:
 
 def main() -> None:
     parser = command_line(__doc__, ("dinov2-small", "siglip-base"))
-    parser.add_argument("--rounding", choices=("int8", "bfloat16"), help="even where another is quicker")
     given, rows = parser.parse_args(), []
-    if given.rounding:
-        speedups.quickest_rounding = lambda channels=0: given.rounding
-    rounding = speedups.quickest_rounding() or "float32"
-    folder = given.work / "fast" / given.role / rounding
+    folder = given.work / "fast" / given.role
     for name in given.models:
         plain, fast = shipped(name, given.work), shipped(name, given.work)
         fast.fast = True
@@ -90,7 +85,7 @@ def main() -> None:
         "called unknown",
         "stopped early",
     ]
-    print_table([f"model, in {rounding}", "shots", *columns], rows)
+    print_table(["model", "shots", *columns], rows)
     jpegs = [each for each in sorted((given.subset / given.role).iterdir()) if any(each.glob("*/*.jp*g"))]
     _, change, worst, *_ = cells(
         [kept(folder / f"decoding {each.name}", decoding, each, given.work) for each in jpegs]

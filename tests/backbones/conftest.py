@@ -9,10 +9,6 @@ import timm
 import torch
 import transformers as hf
 from safetensors.torch import save_file
-from torch.nn import functional as F
-
-from cnaps.backbones.fast import speedups
-from cnaps.backbones.fast.rounded import HalfProduct
 
 TOWER = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 32}
 VISION = TOWER | {"patch_size": 8, "image_size": 32}
@@ -35,23 +31,6 @@ TIMM = {
     "timm": {},
     "timm averaging": {"global_pool": "avg", "class_token": False, "reg_tokens": 2, "pre_norm": True},
 }
-
-
-HAS_INT8 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-needs_int8 = pytest.mark.skipif(not HAS_INT8, reason="needs oneDNN's integer kernels")
-
-
-@pytest.fixture(params=[pytest.param("int8", marks=needs_int8), "bfloat16"])
-def rounding(request, monkeypatch):
-    """What `fast` rounds to, on any processor. Without its kernel, bfloat16 runs as a plain product."""
-    if request.param == "bfloat16" and speedups.quickest_rounding() != "bfloat16":
-        monkeypatch.setattr(
-            HalfProduct,
-            "__call__",
-            lambda self, rows: F.linear(rows.bfloat16(), self.weight.bfloat16(), self.bias),
-        )
-    monkeypatch.setattr(speedups, "quickest_rounding", lambda channels=0: request.param)
-    return request.param
 
 
 def write_tokenizer(folder):

@@ -1,5 +1,4 @@
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -89,12 +88,23 @@ def test_task_norm_at_a_batch_that_it_would_split(tmp_path, examples, birds):
     assert_matches(tmp_path / "pets.onnx", classifier, birds, (1, 3, 40))
 
 
-# An export is slow, and DINOv2 has its own above.
-@pytest.mark.parametrize("name", ["resnet18", "siglip-base"])
+@pytest.mark.parametrize("name", ["resnet18", "dinov2-small", "siglip-base"])
 def test_shipped_models(tmp_path, examples, birds, name):
     classifier = adapted(CNAPs.pretrained(name), examples)
     classifier.export(tmp_path / "pets.onnx")
     assert_matches(tmp_path / "pets.onnx", classifier, birds)
+
+
+class Transposing(nn.Module):
+    def forward(self, features):
+        return features[:, None].mT[..., 0]
+
+
+def test_an_operator_that_only_the_newer_exporter_knows(tmp_path, examples, birds):
+    classifier = adapted(CNAPs(small_backbone(Transposing()), "none", "ridge"), examples)
+    classifier.export(tmp_path / "pets.onnx")
+    assert_matches(tmp_path / "pets.onnx", classifier, birds)
+    assert __file__.encode() not in (tmp_path / "pets.onnx").read_bytes()
 
 
 class InParts(nn.Module):
@@ -128,9 +138,3 @@ def test_a_bad_request_is_refused(tmp_path, monkeypatch, capsys, flags, message)
     Path("old.onnx").write_text("old")
     assert main(["export", "--support", "examples", *flags.split()]) == 1
     assert message in capsys.readouterr().err
-
-
-def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "onnxscript", None)
-    assert main(["export", "--support", "examples", "--out", str(tmp_path / "new.onnx")]) == 1
-    assert 'pip install ".[onnx]"' in capsys.readouterr().err
