@@ -32,7 +32,7 @@ from scripts.measure.support_sets import near_copy
 Pairs = list[tuple[Answered, Answered]]
 _TASKS, _QUERIES = 10, 15
 # The steps, the most classes and the tasks a domain that two cores have time for.
-_STEPS = {"resnet18": (10, 10, 6), "dinov2-small": (10, 5, 2), "siglip-base": (10, 5, 1)}
+_STEPS = {"resnet18": (10, 10, 5), "dinov2-small": (10, 5, 2), "siglip-base": (10, 5, 1)}
 # How many of a class's images are in the pile, by the class's place from 0 to 1.
 _SHAPES: dict[str, Callable[[Tensor], Tensor | int]] = {
     "1 a class": lambda _: 1,

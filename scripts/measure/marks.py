@@ -13,7 +13,7 @@ from cnaps import CNAPs
 from episodes import open_dataset
 from scripts.measure.shared import command_line, domains, kept, print_table
 
-SIDE, MARK, SHOT, QUERIES, TASKS = 224, 56, 10, 10, 3
+SIDE, MARK, SHOT, QUERIES, TASKS = 224, 56, 10, 8, 3
 
 
 def marked(photos: Tensor, marks: Tensor, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
