@@ -375,8 +375,8 @@ class Classifier(HubMixin):
             directions = tensors["directions"] = tensors["directions"].to(device)
             classifier = cls.of(task := stored_task(header, tensors, backbone, directions), tensors)
             # One blank image shows now, and not in the middle of a long job, that the parts fit together.
-            side = task.embedder.preprocessing.image_size
-            blank = directions[:1] if task.reads_features else torch.zeros(1, 3, side, side)
+            side, count = task.embedder.preprocessing.image_size, task.embedder.preprocessing.pictures
+            blank = directions[:1] if task.reads_features else torch.zeros(1, 3, count * side, side).byte()
             if classifier.predict(blank).probs.shape[1] != len(classifier.classes):
                 raise IndexError("its head and its class names differ in number")
         return classifier

@@ -141,17 +141,20 @@ class Embedder(nn.Module):
 
     def forward(self, images: Tensor, beside: Tensor | None = None) -> Tensor:
         """`beside` is what that method gives, where it is known already."""
-        return self._features(self._states(images, beside)[-1])
+        return self._joined(self._features(self._states(self._pictures(images), beside)[-1]), images)
 
     def beside(self, images: Tensor) -> Tensor:
         """The features [N, m] that FiLM and noise leave alone: the companions', and then the untuned ones."""
-        return self._beside(images)[0]
+        return self._beside(self._pictures(images))[0]
 
     def traced(self, images: Tensor) -> tuple[Tensor, list[Trace]]:
         """The features, and each network with the outputs of its stem and stages."""
-        beside, traces = self._beside(images)
-        states = self._states(images, beside)
-        return self._features(states[-1]), [(self.backbone, [each.activations for each in states]), *traces]
+        beside, traces = self._beside(pictures := self._pictures(images))
+        states = self._states(pictures, beside)
+        return self._joined(self._features(states[-1]), images), [
+            (self.backbone, [each.activations for each in states]),
+            *traces,
+        ]
 
     def embed(self, images: Images | Pixels, width: int | None = None) -> Tensor:
         """Features [N, d], or their first `width`. The cache serves 8-bit images that need no gradient."""
@@ -221,6 +224,10 @@ class Embedder(nn.Module):
 
     def _run(self, width: int | None, job: int, images: Tensor) -> Tensor:
         """`forward`, in the runtime where that pays. `job` is how many images the caller has in all."""
+        if (pictures := self._pictures(images)) is not images:
+            return self._joined(self._run(None, job * self.preprocessing.pictures, pictures), images)[
+                :, :width
+            ]
         values = self._own_values(self.whole_film if all(self.frozen.film_layers) else self.film)
         # Int8 takes one scale from a whole call, so only there must an image go alone.
         most = 1 if self.frozen.is_fast else max(1, _PIXELS_A_CALL // images.shape[2:].numel())
@@ -287,6 +294,20 @@ class Embedder(nn.Module):
 
     def _sized(self, images: Tensor) -> Tensor:
         return averaged_to(images, self.side) if self.side and self.side != images.shape[2] else images
+
+    def _pictures(self, images: Tensor) -> Tensor:
+        """Images of many channels [N, 3, P·S, S] as their pictures [N·P, 3, S, S]."""
+        count, (height, side) = self.preprocessing.pictures, map(int, images.shape[2:])
+        if count == 1 or height == side:
+            return images
+        return images.reshape(-1, 3, count, side, side).transpose(1, 2).reshape(-1, 3, side, side)
+
+    def _joined(self, features: Tensor, images: Tensor) -> Tensor:
+        """An image's pictures' features side by side, with any untuned ones still in the second half."""
+        count, halves, width = self.preprocessing.pictures, 1 + bool(self.untuned), int(features.shape[1])
+        if count == 1 or images.shape[2] == images.shape[3]:
+            return features
+        return features.reshape(-1, count, halves, width // halves).transpose(1, 2).reshape(-1, count * width)
 
     def _beside(self, images: Tensor) -> tuple[Tensor, list[Trace]]:
         features, traces = [images.new_zeros(images.shape[0], 0)], []

@@ -64,7 +64,9 @@ def export(path: str | os.PathLike[str], task: Task, directions: Tensor, held_ou
         raise ValueError("one ONNX file holds at most 2 GB, and this backbone is larger")
     network, preprocessing = _Deployed(task, directions, held_out.allowances), task.embedder.preprocessing
     rates = () if held_out.novelty is None else _RATES
-    model = _graph(network.eval(), preprocessing.image_size)
+    model = _graph(
+        network.eval(), preprocessing.pictures * preprocessing.image_size, preprocessing.image_size
+    )
     metadata = {
         "format_version": FORMAT_VERSION,
         "classes": task.classes,
@@ -72,7 +74,11 @@ def export(path: str | os.PathLike[str], task: Task, directions: Tensor, held_ou
         "preprocessing": {
             "image_size": preprocessing.image_size,
             "resize": _RESIZES[preprocessing.resize],
-            "input": "uint8 RGB [batch, 3, image_size, image_size]",
+            "input": "uint8 RGB [batch, 3, pictures * image_size, image_size]",
+        }
+        | {
+            name: getattr(preprocessing, name)
+            for name in ("value_range", "channels", "channel_count", "pictures")
         },
     }
     for key, value in metadata.items():
@@ -81,12 +87,12 @@ def export(path: str | os.PathLike[str], task: Task, directions: Tensor, held_ou
         file.write_bytes(model.SerializeToString())
 
 
-def _graph(network: nn.Module, side: int) -> Any:
+def _graph(network: nn.Module, height: int, side: int) -> Any:
     """The network as an `onnx.ModelProto`."""
     import onnx
 
     # Enough images to show code that depends on their number.
-    images = torch.randint(256, (10, 3, side, side), generator=torch.Generator().manual_seed(0)).byte()
+    images = torch.randint(256, (10, 3, height, side), generator=torch.Generator().manual_seed(0)).byte()
     write = partial(runtime.exported, network, images, {}, ["probs", "novelty"], any_batch=True)
     try:
         try:

@@ -113,7 +113,7 @@ def _by_gradients(task: Task, images: Tensor, columns: Tensor | None) -> Tensor:
     frozen = copy.deepcopy(frozen) if next(frozen.parameters()).is_inference() else frozen
     embedder = task.embedder.changed(half_precision=False).with_values(own, frozen)
     inputs = task.embedder.pixels(images)[:].clone().requires_grad_()
-    maps = inputs.new_zeros(len(images), 2, _SIDE, _SIDE).float()
+    maps = inputs.new_zeros(len(images) * embedder.preprocessing.pictures, 2, _SIDE, _SIDE).float()
 
     def place(backbone: Backbone, finest: int, activations: Tensor, gradient: Tensor) -> Tensor:
         """Adds the evidence of one stage's positions, and lets only the rest of the gradient go on."""
@@ -138,7 +138,7 @@ def _by_gradients(task: Task, images: Tensor, columns: Tensor | None) -> Tensor:
         return _by_hiding(task, images, columns)
     columns = logits.argmax(1) if columns is None else columns.clone()
     torch.autograd.grad(_scores(logits, columns).sum(), inputs)
-    return maps
+    return maps.unflatten(0, (len(images), -1)).sum(1)
 
 
 @torch.no_grad()
@@ -151,7 +151,13 @@ def _by_hiding(task: Task, images: Tensor, columns: Tensor | None) -> Tensor:
     for row, column in product(range(_CELLS - 1), repeat=2):
         window = torch.zeros_like(counts)
         window[row : row + 2, column : column + 2] = 1
-        hidden = typical.where(F.interpolate(window[None, None], images.shape[2:]).to(images) > 0, images)
+        hidden = typical.where(
+            F.interpolate(window.repeat(1, 1, task.embedder.preprocessing.pictures, 1), images.shape[2:]).to(
+                images
+            )
+            > 0,
+            images,
+        )
         fall = _scores(logits - task.logits(hidden), columns)
         falls, counts = falls + fall[:, None, None, None] * window * _CELLS**2 / 4, counts + window
     return _for_and_against(falls / counts)

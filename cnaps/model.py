@@ -23,7 +23,9 @@ from cnaps.config.settings import SUMMARY_WIDTH
 from cnaps.embedder import Embedder
 from cnaps.features.pixels import Pixels
 from cnaps.heads.base import Head
+from cnaps.heads.evidence import EvidenceHead
 from cnaps.likelihoods import Categorical
+from cnaps.networks import ConstantSetEncoder, LabelledSetEncoder
 from cnaps.networks.encoder import Encoder, SupportSet, as_encoder
 from cnaps.networks.generator import FilmGenerator, as_generator
 from cnaps.sampling import sampled_logits
@@ -31,8 +33,9 @@ from cnaps.task import Task
 from cnaps.uncertainty.posterior import has_posterior
 from cnaps.uncertainty.selection import check_count, first_picks, is_embedded
 from cnaps.weights import Weights
-from episodes.batches import Images, as_batch, labelled_batch, value_range_of
+from episodes.batches import Images, as_batch, fitted_to, labelled_batch
 from episodes.classes import Labels, as_labels
+from episodes.hints import TYPICAL
 
 
 class CNAPs(Weights):
@@ -116,7 +119,11 @@ class CNAPs(Weights):
         inference, gradients = torch.is_inference_mode_enabled() and not steps, torch.is_grad_enabled()
         with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
             encoder, generator, head = self._parts()
-            frozen = self.frozen_embedder(Chunks(self.chunk_size, recompute, lite), value_range_of(images))
+            frozen = self.frozen_embedder(Chunks(self.chunk_size, recompute, lite), images)
+            if frozen.preprocessing.pictures > 1 and not self._reads_many_channels():
+                raise ValueError(
+                    "this model reads at most three channels: pick them with channels, or use dinov2-small"
+                )
             given = Support.of(frozen.pixels(images, reused=True), labels, groups, images)
             given = given.distinct() if head.merges_copies else given
             likelihood = Categorical.of(labels, self.calibration)
@@ -143,7 +150,7 @@ class CNAPs(Weights):
                 likelihood if adapted.is_trained else Categorical.of(labels),
                 self.noise,
                 support=given,
-                model=snapshot_of(self) if not gradients or has_posterior(self) else None,
+                model=self._kept(frozen) if not gradients or has_posterior(self) else None,
                 options=options,
                 most_film=most_film,
             )
@@ -241,7 +248,9 @@ class CNAPs(Weights):
             return first_picks(torch.as_tensor(pile), count)
         images = as_batch(pile)
         check_count(count, len(images))
-        return first_picks(self.embed(images), count) if count else []
+        with torch.no_grad():
+            embedder = self.frozen_embedder(examples=images[:: len(images) // TYPICAL + 1])
+            return first_picks(embedder.embed(images, self.backbone.width), count) if count else []
 
     def penalty(self) -> Tensor:
         """The FiLM generator's penalty, to add to a loss."""
@@ -256,9 +265,15 @@ class CNAPs(Weights):
         view.preprocessing = replace(self.preprocessing, image_size=side)
         return view
 
-    def frozen_embedder(self, chunks: Chunks | None = None, value_range: Any = None) -> Embedder:
-        """The unadapted backbone, with the views if the head reads them, so that tasks share its features."""
-        preprocessing = replace(self.preprocessing, value_range=value_range or self.preprocessing.value_range)
+    def frozen_embedder(
+        self, chunks: Chunks | None = None, examples: Tensor | list | None = None
+    ) -> Embedder:
+        """The unadapted backbone, with the views if the head reads them, so that tasks share its features.
+
+        Args:
+            examples: The images that set its range and its channels.
+        """
+        preprocessing = self.preprocessing if examples is None else fitted_to(self.preprocessing, examples)
         settings = preprocessing, chunks or Chunks(self.chunk_size), self._usable_cache()
         return Embedder(self._running_backbone(), *settings, views=self.head.reads_views, half=self._half())
 
@@ -270,6 +285,18 @@ class CNAPs(Weights):
         pixels, labels = self.pixels(images, reused=True), as_labels(labels)
         support = Support.of(pixels, labels, range(len(pixels)))
         return _support_set(self.frozen_embedder(), support, Categorical.of(labels))
+
+    def _reads_many_channels(self) -> bool:
+        """Only views can be weighed picture by picture."""
+        reads_pixels = not isinstance(self.set_encoder, LabelledSetEncoder | ConstantSetEncoder | None)
+        is_coupled = self.blend_weights or self.architecture.adaptation == "film-ar"
+        return isinstance(self.head, EvidenceHead) and not (reads_pixels or is_coupled)
+
+    def _kept(self, frozen: Embedder) -> Self:
+        """The model as it is now, for adapting again to images that were read as this task reads them."""
+        kept = snapshot_of(self)
+        kept.preprocessing = frozen.preprocessing
+        return kept
 
     def _parts(self) -> tuple[Encoder | None, FilmGenerator, Head]:
         """Without gradients they are copies in eval mode, which a task keeps while the model trains on."""

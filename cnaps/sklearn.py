@@ -1,6 +1,7 @@
 """The classifier as a scikit-learn estimator."""
 
 import os
+import warnings
 from dataclasses import replace
 from functools import lru_cache
 from numbers import Number
@@ -102,6 +103,12 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
                 "a classifier needs examples of at least two classes, and these are of one class"
             )
         labels = y if classes.dtype.kind in "iuU" or isinstance(classes[0], str) else columns
+        if self.names is True and not (is_matrix or isinstance(classes[0], str)):
+            warnings.warn(
+                "names=True gains nothing from numbers. cross_val_predict and scikit-learn's ensembles "
+                "number the sorted labels, so give names={0: 'first', 1: 'second', ...}",
+                stacklevel=2,
+            )
         if is_matrix:
             self.classifier_ = Classifier.from_features(X, labels, groups=groups)
         else:

@@ -4,6 +4,7 @@ import os
 from ast import literal_eval
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain, pairwise
@@ -18,9 +19,21 @@ from torch.utils.data import DataLoader, Dataset
 
 from episodes.classes import Labels, as_labels, is_ordered
 from episodes.collecting import list_images, read_labelled
-from episodes.errors import log
+from episodes.decoding.arrays import MOST_CHANNELS
+from episodes.decoding.channels import Opened, count_of, pictures, ranges_of, shown
+from episodes.decoding.levels import Samples
+from episodes.errors import DataError, log
 from episodes.hints import Hints
-from episodes.images import LazyImage, is_encoded, read_image, rereadable, resize_image
+from episodes.images import (
+    LazyImage,
+    is_encoded,
+    may_be_deep,
+    opened,
+    read_image,
+    read_with,
+    rereadable,
+    resize_image,
+)
 from episodes.naming import UNKNOWN
 from episodes.preprocessing import Normalised, Preprocessing, is_eight_bit, is_normalised
 from episodes.sources.memory import is_arrays, is_table
@@ -100,7 +113,9 @@ def _from_array(images: Tensor | np.ndarray, count: int | None) -> Tensor | list
     batch = images if len(shape) == 4 else images[None]
     if _is_channels_first(batch):
         return _as_tensor(batch).expand(-1, 3, -1, -1)
-    if batch.ndim == 4 and min(batch.shape[1], batch.shape[3]) > 4:
+    if batch.ndim == 4 and min(batch.shape[1], batch.shape[3]) > max(
+        4, min(MOST_CHANNELS, batch.shape[2] - 1)
+    ):
         raise ValueError(f"a tensor of images must be [N, 3, H, W] or [N, H, W, 3], not {shape}")
     return list(batch)
 
@@ -121,23 +136,44 @@ def _is_channels_first(batch: Tensor | np.ndarray) -> bool:
     )
 
 
-def value_range_of(images: Tensor | list[Any]) -> Sequence[float] | None:
-    """The values of black and of white that the images' source was opened with."""
+def fitted_to(settings: Preprocessing, images: Tensor | Sequence[Any]) -> Preprocessing:
+    """With one range and one choice of channels for a task, from its examples or their source."""
+    if settings.channel_count is not None:
+        return settings
     listed = () if isinstance(images, Tensor) else images
-    ranges = (image.hints.value_range for image in listed if isinstance(image, LazyImage))
-    return next(filter(None, ranges), None)
+    sources = [image.hints for image in listed if isinstance(image, LazyImage)]
+    given = {
+        name: next(filter(None, (getattr(each, name) for each in (*sources, settings))), None)
+        for name in ("value_range", "channels")
+    }
+    hints, counts = Hints(**given), list[int]()
+
+    def deep() -> Iterator[Opened]:
+        for image in filter(may_be_deep, listed):
+            with suppress(DataError):  # reading it for the task reports that
+                counts.append(count_of(found := opened(image, 1, hints)))
+                yield found
+                # Only decoding tells what a dataset's own reader gives, so its first speaks for all.
+                if hints.value_range or (not isinstance(found, Samples) and getattr(image, "load", None)):
+                    return
+
+    ranges = ranges_of(deep(), hints)
+    return replace(
+        settings,
+        value_range=hints.value_range or ranges,
+        channels=hints.channels,
+        channel_count=(counts or [0])[0],
+    )
 
 
-def start_resizing(
-    images: Tensor | Sequence[Any], settings: Preprocessing, hints: Hints
-) -> Callable[[], Tensor]:
+def start_resizing(images: Tensor | Sequence[Any], settings: Preprocessing) -> Callable[[], Tensor]:
     """Start resizing, and return what waits for [N, 3, S, S]: uint8, or `Normalised` if any image is."""
     if isinstance(images, Tensor) and images.is_floating_point():
         if all(is_normalised(image, settings) for image in images):
             return lambda: images.as_subclass(Normalised)
-    elif isinstance(images, Tensor) and images.shape[2:] == (settings.image_size,) * 2:
+    elif isinstance(images, Tensor) and _is_resized(images, settings):
         return lambda: images
-    wait = decode_soon(partial(resized_image, settings=settings, hints=hints), images)
+    wait = decode_soon(partial(resized_image, settings=settings), images)
     return lambda: _stacked(wait(), settings)
 
 
@@ -152,19 +188,31 @@ def _stacked(each: list[Tensor], settings: Preprocessing) -> Tensor:
     return torch.stack(each)
 
 
-def resized_image(image: Any, settings: Preprocessing, hints: Hints) -> Tensor:
-    """One image as [3, S, S], decoded in this thread. `hints` serve an image that has no range of its own."""
+def _is_resized(images: Tensor, settings: Preprocessing) -> bool:
+    return images.shape[-2:] == (settings.pictures * settings.image_size, settings.image_size)
+
+
+def resized_image(image: Any, settings: Preprocessing) -> Tensor:
+    """One image as [3, pictures · S, S], decoded in this thread."""
     if _is_planes(image):
         image = _as_tensor(image).expand(3, -1, -1)
         if image.is_floating_point():
+            if settings.pictures > 1 and not _is_resized(image, settings):
+                raise DataError(
+                    f"it has grey or colours, and the examples have {settings.channel_count} channels"
+                )
             floats = image if is_normalised(image, settings) else _from_unit_range(image, settings)
             return floats.as_subclass(Normalised) if floats.is_floating_point() else floats
-    if isinstance(image, LazyImage) and hints.value_range and not image.hints.value_range:
-        image = replace(image, hints=hints)
+        if _is_resized(image, settings):
+            return image
     size = settings.image_size
-    return resize_image(
-        read_image(image, size if settings.draft else None, hints=hints), size, settings.resize
-    )
+
+    def resized(found: Opened, hints: Hints, where: str) -> Tensor:
+        each = [shown(found, hints, where)] if hints.channel_count is None else pictures(found, hints)
+        parts = [resize_image(picture, size, settings.resize).numpy() for picture in each]
+        return torch.from_numpy(np.concatenate(parts, 1))
+
+    return read_with(resized, image, size if settings.draft else None, settings.hints)
 
 
 def _from_unit_range(image: Tensor, settings: Preprocessing) -> Tensor:

@@ -1,5 +1,6 @@
 """Labels as users give them, and the sorted classes that they name."""
 
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral
@@ -24,7 +25,7 @@ class Classes:
 
     @classmethod
     def of(cls, labels: Labels) -> Self:
-        names = set(_plain(labels))
+        names = set({_composed(label): label for label in reversed(_plain(labels))}.values())
         if not all(isinstance(name, bool) for name in names):
             names = {int(name) if isinstance(name, bool) else name for name in names}
         if len({type(name) for name in names}) > 1:
@@ -34,9 +35,16 @@ class Classes:
 
     def columns(self, labels: Labels) -> Tensor:
         """Each label's column, int64 [N]."""
-        column = {name: index for index, name in enumerate(self.names)}
+        column = {
+            form: index
+            for spell in (_composed, plain_label)
+            for index, form in enumerate(map(spell, self.names))
+        }
         try:
-            return torch.tensor([column[label] for label in _plain(labels)], dtype=torch.int64)
+            return torch.tensor(
+                [column[label if label in column else _composed(label)] for label in _plain(labels)],
+                dtype=torch.int64,
+            )
         except KeyError as error:
             raise ValueError(f"the label {error} is not among the support set's classes") from None
 
@@ -51,6 +59,9 @@ class Classes:
 def as_labels(labels: Labels) -> Tensor | np.ndarray | list[Any]:
     """Labels that can be read more than once."""
     if isinstance(labels, Tensor | np.ndarray) and labels.ndim != 1:
+        is_binary = labels.ndim == 2 and labels.shape[1] > 1 and ((labels == 0) | (labels == 1)).all()
+        if is_binary and (labels.sum(1) == 1).all():  # one-hot
+            return (labels * 1).argmax(1)
         raise ValueError(f"labels must have the shape [N], not {list(labels.shape)}")
     if not is_ordered(labels):
         raise ValueError(f"labels must be a list, an array or a tensor, not {type(labels).__name__}")
@@ -67,6 +78,11 @@ def plain_label(label: Any, where: str = "") -> Label:
         cause = "; this one is missing" if str(label) in ("None", "nan", "<NA>") else ""
         raise DataError(f"{where}a label must be an integer or a string, not {label!r}{cause}")
     return label
+
+
+def _composed(label: Label) -> Label:
+    """macOS spells an umlaut as two characters. Both forms are one class, under the first that was given."""
+    return unicodedata.normalize("NFC", label) if isinstance(label, str) else label
 
 
 def _plain(labels: Labels) -> list[Label]:

@@ -16,7 +16,23 @@ from episodes.errors import DataError, counted, some_of
 from episodes.naming import is_notes
 
 SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS}
-SUFFIXES |= {".heic", ".heics", ".heif", ".heifs", ".hif"}
+SUFFIXES |= {".heic", ".heics", ".heif", ".heifs", ".hif", ".jxl"}
+# Most of these begin as a TIFF does, whose first page is only a preview.
+_RAW = {
+    ".dng",
+    ".cr2",
+    ".nef",
+    ".nrw",
+    ".arw",
+    ".sr2",
+    ".pef",
+    ".srw",
+    ".erf",
+    ".3fr",
+    ".iiq",
+    ".dcr",
+    ".mos",
+}
 _JUNK = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 _NOTES = {".md", ".log", ".py", ".html", ".aae"}  # these hold neither images nor labels
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -84,7 +100,7 @@ def is_image(entry: os.DirEntry[str] | Path) -> bool:
     """An image's extension always counts, so that a corrupt file is reported. Others go by content."""
     if has_image_suffix(entry.name):
         return not entry.is_dir()
-    if not entry.is_file():
+    if suffix_of(entry.name) in _RAW or not entry.is_file():
         return False
     try:
         with Path(entry).open("rb") as file:

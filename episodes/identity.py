@@ -59,7 +59,8 @@ def dataset_identity(dataset: Dataset) -> Record:
     value_range = dataset.lazy(0).hints.value_range
     return {
         "name": dataset.name,
-        "value_range": value_range and list(value_range),
+        "value_range": value_range and np.array(value_range).tolist(),
+        **({"channels": list(chosen)} if (chosen := dataset.lazy(0).hints.channels) else {}),
         "classes": classes,
         "samples": samples,
     }

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 import torch
 from PIL import Image, UnidentifiedImageError
 
 from episodes.decoding.arrays import from_array
+from episodes.decoding.channels import Opened, shown
+from episodes.decoding.levels import Samples
 from episodes.decoding.pillow import (
     FORMATS,
     MAX_PIXELS,
@@ -20,6 +22,7 @@ from episodes.decoding.pillow import (
     check_pixels,
     is_heif,
     open_heif,
+    open_jpeg,
     without_metadata,
 )
 from episodes.decoding.tiff import is_tiff, read_tiff
@@ -27,7 +30,10 @@ from episodes.errors import DataError
 from episodes.hints import Hints
 from episodes.preprocessing import is_normalised
 
+T = TypeVar("T")
+
 MAX_SIDE = 4096
+_JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
 _FILTERS = {
     "antialias": Image.Resampling.BILINEAR,
     "bicubic": Image.Resampling.BICUBIC,
@@ -43,13 +49,13 @@ class LazyImage:
 
     Attributes:
         name: Its path, or its place in a file or an object that holds many.
-        load: Reads it, if it isn't a file of its own.
+        load: Gives anything that `read_image` takes, if it isn't a file of its own.
         problem: Why it can't be read, if that is known already.
     """
 
     name: str
     hints: Hints = field(default_factory=Hints, repr=False)
-    load: Callable[[], Image.Image] | None = field(default=None, repr=False)
+    load: Callable[[], Any] | None = field(default=None, repr=False)
     problem: str | None = None
 
     @property
@@ -63,19 +69,38 @@ class LazyImage:
 def read_image(source: Any, at_least: int | None = None, *, hints: Hints | None = None) -> Image.Image:
     """Return a path, an open image, an array, or a file's bytes or stream, as a new upright RGB image.
 
-    EXIF rotation is applied, values are mapped to 8 bits, and transparency is laid on white, or on black if
-    the shape is white. The format is told from the content. Raises `DataError`, with the path, if the image
-    is unreadable or has more than `MAX_PIXELS` pixels.
+    EXIF rotation is applied, values and channels are mapped to 8 bits, and transparency is laid on white,
+    or on black if the shape is white. The format is told from the content. Raises `DataError`, with the
+    path, if the image is unreadable or has more than `MAX_PIXELS` pixels.
 
     Args:
         at_least: A JPEG may be decoded at a half, a quarter or an eighth of its size, which is quicker, as
             long as both sides keep this many pixels.
     """
-    hints = hints or Hints()
+    return read_with(shown, source, at_least, hints)
+
+
+def read_with(
+    finish: Callable[[Opened, Hints, str], T], source: Any, at_least: int | None, hints: Hints | None
+) -> T:
+    """Decode an image, and hand it to `finish` with the hints that hold for it and its name."""
+    where = str(source) if isinstance(source, str | os.PathLike | LazyImage) else "image"
+    with _blaming(where):
+        hints = source.hints.under(hints) if isinstance(source, LazyImage) else hints or Hints()
+    image = opened(source, at_least, hints)
+    with _blaming(where):
+        return finish(image, hints, where)
+
+
+def opened(source: Any, at_least: int | None, hints: Hints) -> Opened:
+    """An ordinary picture as upright RGB, and anything else as its stored values."""
     if isinstance(source, LazyImage):
         if source.problem:
             raise DataError(f"{source.name}: {source.problem}")
-        return source.load() if source.load else read_image(source.name, at_least, hints=source.hints)
+        try:
+            return opened(source.load() if source.load else source.name, at_least, hints)
+        except (DataError, OSError) as error:
+            raise DataError(f"{'' if source.name in str(error) else source.name + ': '}{error}") from error
     if isinstance(source, str | os.PathLike):
         where = os.fspath(source)
         with _blaming(where):
@@ -88,13 +113,14 @@ def read_image(source: Any, at_least: int | None = None, *, hints: Hints | None 
         with _blaming(where):
             if getattr(source, "tile", None) and getattr(source.fp, "closed", source.fp is None):  # type: ignore[attr-defined]
                 raise ValueError("closed file")
-            return as_rgb(source, where, hints)
+            return as_rgb(source)
     if isinstance(source, Mapping) and {"bytes", "path"} & source.keys():  # Hugging Face's, not decoded
-        return read_image(source.get("bytes") or source.get("path"), at_least, hints=hints)
+        return opened(source.get("bytes") or source.get("path"), at_least, hints)
     if is_encoded(source):
-        return decode(source, str(getattr(source, "name", "bytes")), hints, at_least=at_least)
+        with _blaming(where := str(getattr(source, "name", "bytes"))):
+            return _decode(io.BytesIO(_all_bytes(source)), where, hints, True, at_least)
     if hasattr(source, "__array__") or isinstance(source, list | tuple):
-        return as_rgb(from_array(_clipped(source, hints), "array", hints), "array", hints)
+        return from_array(_clipped(source, hints), hints)
     raise DataError(
         f"an image must be a path, a PIL image, an array, bytes or a file object, not {type(source).__name__}"
     )
@@ -103,6 +129,8 @@ def read_image(source: Any, at_least: int | None = None, *, hints: Hints | None 
 def _clipped(array: Any, hints: Hints) -> Any:
     """Float pixels without the overshoot of a resize. Any other array stays as it is."""
     if hints.value_range or "float" not in str(getattr(array, "dtype", "")) or np.ndim(array) not in (2, 3):
+        return array
+    if np.ndim(array) == 3 and not {1, 3} & {array.shape[0], array.shape[2]}:  # stains or bands
         return array
     values = array if isinstance(array, torch.Tensor) else torch.from_numpy(np.array(array, np.float32))
     if values.numel() and is_normalised(values):
@@ -141,15 +169,32 @@ def _all_bytes(source: Any) -> bytes:
     return source.read()
 
 
-def decode(
-    data: Any, where: str, hints: Hints, *, rotate: bool = True, at_least: int | None = None
-) -> Image.Image:
+def decode(data: Any, where: str, hints: Hints, *, rotate: bool = True) -> Image.Image:
     """`read_image` for a file's bytes or stream, which errors call `where`."""
     with _blaming(where):
-        return _decode(io.BytesIO(_all_bytes(data)), where, hints, rotate, at_least)
+        return shown(_decode(io.BytesIO(_all_bytes(data)), where, hints, rotate, None), hints, where)
 
 
-def _decode(file: IO[bytes], where: str, hints: Hints, rotate: bool, at_least: int | None) -> Image.Image:
+def may_be_deep(source: Any) -> bool:
+    """False if it is an 8-bit picture by its type or its first bytes. Nothing is decoded."""
+    if isinstance(source, str | os.PathLike) or (isinstance(source, LazyImage) and source.path):
+        with suppress(OSError):
+            if (path := Path(str(source))).is_file():
+                with path.open("rb") as file:
+                    head = file.read(32)
+                return is_tiff(head) or _is_deep_png(head) or head.startswith((*_JPEG_XL, b"P"))
+        return False
+    if isinstance(source, Image.Image):
+        return source.mode == "F" or source.mode.startswith("I")
+    shape, kind = getattr(source, "shape", ()), str(getattr(source, "dtype", ""))
+    return not (("uint8" in kind or "float" in kind) and (len(shape) == 2 or {1, 3} & set(shape[::2])))
+
+
+def _is_deep_png(head: bytes) -> bool:
+    return head.startswith(b"\x89PNG") and head[24:25] == b"\x10"
+
+
+def _decode(file: IO[bytes], where: str, hints: Hints, rotate: bool, at_least: int | None) -> Opened:
     head = file.read(32)
     file.seek(0)
     if not head:
@@ -159,12 +204,22 @@ def _decode(file: IO[bytes], where: str, hints: Hints, rotate: bool, at_least: i
     if is_tiff(head):
         return read_tiff(file, where, hints, rotate)
 
-    def read(stream: IO[bytes]) -> Image.Image:
-        image = open_heif(stream) if is_heif(head) else Image.open(stream, formats=FORMATS)
-        check_pixels(*image.size)
-        if at_least and image.format in ("JPEG", "MPO"):
-            image.draft(None, (at_least, at_least))
-        return as_rgb(image, where, hints, rotate)
+    # Of 16-bit colours, Pillow keeps the upper 8 bits.
+    if head.startswith(_JPEG_XL) or (_is_deep_png(head) and head[25]):
+        import imagecodecs
+
+        is_png = head.startswith(b"\x89")
+        if is_png:
+            check_pixels(int.from_bytes(head[16:20]), int.from_bytes(head[20:24]))
+        values = np.atleast_3d((imagecodecs.png_decode if is_png else imagecodecs.jpegxl_decode)(file.read()))
+        values = values[0] if values.ndim == 4 else values
+        check_pixels(*values.shape[:2])
+        return Samples.of(values, values.shape[2] in (3, 4), values.shape[2] in (2, 4))
+
+    def read(stream: IO[bytes]) -> Opened:
+        if head.startswith(b"\xff\xd8\xff"):
+            return as_rgb(open_jpeg(stream, at_least), rotate)
+        return as_rgb(open_heif(stream) if is_heif(head) else Image.open(stream, formats=FORMATS), rotate)
 
     try:
         return read(file)
@@ -198,8 +253,8 @@ def _cause(error: Exception, where: str) -> str:
     if isinstance(error, UnidentifiedImageError):
         suffix = Path(where).suffix.lower()
         other = Image.registered_extensions().get(suffix, "JPEG") not in (*FORMATS, "HEIF", "MPO")
-        other = other or suffix in (".dcm", ".jxl", ".svg", ".nii", ".npy", ".mp4")
-        return f"{'' if other else 'corrupt, or '}not an image in one of {', '.join(FORMATS)}, HEIF"
+        other = other or suffix in (".dcm", ".svg", ".nii", ".npy", ".mp4")
+        return f"{'' if other else 'corrupt, or '}not an image in one of {', '.join(FORMATS)}, HEIF, JPEG XL"
     if isinstance(error, ValueError) and "closed" in str(error):
         return "the image is closed: call its load() while it is open, or give its path"
     if isinstance(error, OSError) and error.errno and error.filename:

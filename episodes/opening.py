@@ -1,8 +1,10 @@
 """Telling what kind a source is, and opening a split of it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,11 @@ import numpy as np
 
 from episodes.catalog import Catalog, ClassEntry, Store, select
 from episodes.dataset import Dataset
+from episodes.decoding.channels import Opened
 from episodes.errors import DataError, MissingSplit, counted, log, some_of
 from episodes.finding import LABEL_SUFFIXES, expand_wildcards
-from episodes.hints import Hints
+from episodes.hints import TYPICAL, Hints
+from episodes.images import opened
 from episodes.naming import check_distinct, split_named, split_word
 from episodes.sources.layouts import read_folder
 from episodes.sources.manifest import read_manifest
@@ -38,6 +42,7 @@ def open_dataset(
     path_column: str | None = None,
     label_column: str | None = None,
     value_range: Sequence[float] | None = None,
+    channels: Sequence[int] | None = None,
     distinct_labels: bool = False,
 ) -> Dataset:
     """Open one dataset.
@@ -53,7 +58,9 @@ def open_dataset(
             Otherwise such an image raises `DataError` when it is read.
         path_column: The column of a table that holds the images, where its name doesn't tell.
         label_column: The same for the labels.
-        value_range: The values of black and of white, in images that aren't plain 8-bit ones.
+        value_range: The values of black and of white, in images that aren't plain 8-bit ones. By default
+            they come from the images.
+        channels: Which of each image's channels to read, in this order. They count from 0.
         distinct_labels: Folders or a table's labels that differ only in letter case, spacing or punctuation
             are different classes, as `a` and `A` may be. Otherwise they raise `DataError`.
 
@@ -70,7 +77,8 @@ def open_dataset(
     """
     split = _checked(split)
     catalog = read_catalog(
-        source, Hints(path_column, label_column, value_range, distinct_labels=distinct_labels)
+        source,
+        Hints(path_column, label_column, value_range, distinct_labels=distinct_labels, channels=channels),
     )
     if split and catalog.broken_splits:
         raise DataError(f"{catalog.name} has lists of splits that can't be followed: {catalog.broken_splits}")
@@ -148,6 +156,21 @@ def open_datasets(sources: Any, split: str | None = None, **options: Any) -> lis
 
 
 def read_catalog(source: Any, hints: Hints, as_examples: bool = False) -> Catalog:
+    """The source's catalog. If its images need a range, a few from all over it will set one for all."""
+    catalog = _read_catalog(source, hints := replace(hints), as_examples)
+    entries = catalog.entries[:: len(catalog.entries) // TYPICAL + 1]
+    keys = [int(key) for e in entries for key in e.keys[:: len(e.keys) * len(entries) // TYPICAL + 1]]
+    hints.typical.append(partial(_opened_images, catalog.store, keys))
+    return catalog
+
+
+def _opened_images(store: Store, keys: list[int]) -> Iterator[Opened]:
+    for image in map(store.lazy, keys):
+        with suppress(DataError):  # whoever reads it reports that
+            yield opened(image, 1, image.hints)
+
+
+def _read_catalog(source: Any, hints: Hints, as_examples: bool = False) -> Catalog:
     if isinstance(source, str | os.PathLike):
         return _read_path(as_path(source), hints, as_examples)
     catalog = read_object(source, hints, as_examples)

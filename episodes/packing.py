@@ -30,6 +30,7 @@ def pack(
     path_column: str | None = None,
     label_column: str | None = None,
     value_range: Sequence[float] | None = None,
+    channels: Sequence[int] | None = None,
     distinct_labels: bool = False,
     verbose: bool = False,
 ) -> Path:
@@ -64,7 +65,8 @@ def pack(
     try:
         outputs = Outputs([path], overwrite, inputs=[source], kind="packed")
         catalog = read_catalog(
-            source, Hints(path_column, label_column, value_range, distinct_labels=distinct_labels)
+            source,
+            Hints(path_column, label_column, value_range, distinct_labels=distinct_labels, channels=channels),
         )
         outputs.protect(catalog.store.files())
     except (FileExistsError, ValueError) as error:

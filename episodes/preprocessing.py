@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from episodes.errors import DataError
+from episodes.hints import Hints
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,10 @@ class Preprocessing:
         resize: "antialias" (bilinear), "bicubic" or "meta-dataset", which stretch the whole image, or
             "crop-bilinear" or "crop-bicubic", which keep its central square.
         draft: Decode large JPEGs at a reduced scale, which is quicker and changes their pixels a little.
-        value_range: The values of black and of white in images that bring none. A task has its examples'.
+        value_range: The values of black and of white in images that bring none, or such a pair for each
+            channel. A task has its examples', like the next two.
+        channels: Which of an image's channels are read.
+        channel_count: How many an image must have, or 0 for grey or colours. None takes any as one picture.
 
     Examples:
         >>> from cnaps import Preprocessing
@@ -35,12 +40,26 @@ class Preprocessing:
     resize: str = "antialias"
     draft: bool = False
     # Left out of repr, which is the cache key.
-    value_range: Sequence[float] | None = field(default=None, repr=False)
+    value_range: Any = field(default=None, repr=False)
+    channels: Sequence[int] | None = field(default=None, repr=False)
+    channel_count: int | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         # JSON gives lists, and a loaded model's preprocessing should equal the one that was saved.
-        for name in ("mean", "std", *["value_range"] * (self.value_range is not None)):
+        for name in ("mean", "std"):
             object.__setattr__(self, name, tuple(map(float, getattr(self, name))))
+        for name in ("value_range", "channels"):
+            object.__setattr__(self, name, getattr(self.hints, name))
+
+    @property
+    def hints(self) -> Hints:
+        return Hints(value_range=self.value_range, channels=self.channels, channel_count=self.channel_count)
+
+    @property
+    def pictures(self) -> int:
+        """How many RGB pictures an image's channels make. Resized, they lie one below another."""
+        count = 0 if self.channel_count is None else len(self.channels or ()) or self.channel_count
+        return max(1, math.ceil(count / 3))
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """Floats [..., 3, H, W] from 0 to 1, as the network reads them."""

@@ -16,7 +16,7 @@ from torchvision.datasets import ImageFolder
 
 from cnaps.features.pixels import Pixels
 from episodes import Normalised, as_episodes, open_dataset
-from episodes.batches import labelled_batch, value_range_of
+from episodes.batches import fitted_to, labelled_batch
 from episodes.classes import Classes
 from episodes.images import RESIZES
 from episodes.preprocessing import Preprocessing
@@ -283,4 +283,6 @@ def test_a_source_brings_its_booleans(folder):
 def test_arrays_hand_on_the_range_that_they_were_opened_with():
     arrays = (LAST[..., 0].astype(np.uint16) * 16, LABELS)
     for source in (arrays, {"train": arrays}):
-        assert value_range_of(labelled_batch(open_dataset(source, value_range=(0, 4095))).images) == (0, 4095)
+        assert fitted_to(
+            Preprocessing(), labelled_batch(open_dataset(source, value_range=(0, 4095))).images
+        ).value_range == (0, 4095)

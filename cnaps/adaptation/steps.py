@@ -64,7 +64,11 @@ def _descend(embedder: Embedder, fitted: Fitted, pixels: Pixels, steps: int, see
         chunks = _within_memory(embedder.with_film_changes(changes), pixels[:1].detach().clone())
         for _ in trange(steps, desc="tuning FiLM", unit="step", leave=False, delay=1):
             batch = _draw_batch(examples.targets, groups, generator)
-            crops = random_crops(pixels[batch].detach(), generator)
+            # As channels, all pictures of an image get the same crop.
+            whole, count = pixels[batch].detach(), embedder.preprocessing.pictures
+            crops = random_crops(
+                whole.reshape(len(whole), 3 * count, -1, whole.shape[3]), generator
+            ).reshape_as(whole)
             features = chunks.map(embedder.with_film_changes(changes), crops)
             own_groups = None if groups is None else groups[batch].unique(return_inverse=True)[1]
             loss = head.held_out_loss(features, examples.targets[batch], own_groups)

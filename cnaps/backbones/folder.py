@@ -19,6 +19,7 @@ Find = Callable[[str], Path | None]
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 PROCESSOR = "preprocessor_config.json"
+WHOLE_PROCESSOR = "processor_config.json"
 
 _INDEX = "model.safetensors.index.json"
 _PICKLED = "pytorch_model.bin"
@@ -88,7 +89,11 @@ class Folder:
 
     def preprocessing(self, usual: Preprocessing) -> Preprocessing:
         """What the image processor's config says, with the family's `usual` values where it is silent."""
-        config = read_settings(self.path / PROCESSOR) if (self.path / PROCESSOR).is_file() else {}
+        whole, alone = (
+            read_settings(f) if (f := file_in(self.path, name)) else {}
+            for name in (WHOLE_PROCESSOR, PROCESSOR)
+        )
+        config = whole.get("image_processor") or alone  # in the order of transformers
         config = {key: value for key, value in config.items() if value is not None}
         crop = bool(config.get("do_center_crop", usual.resize.startswith("crop")))
         size = (crop and config.get("crop_size")) or config.get("size", usual.image_size)

@@ -5,18 +5,41 @@ offline it can't tell a file that doesn't exist from one that was never download
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from types import MappingProxyType
+from typing import Any, TypeVar
 
-from cnaps.backbones.folder import CONFIG, PROCESSOR, WEIGHTS, Find, Folder, find_weights, read_settings
+from cnaps.backbones.folder import (
+    CONFIG,
+    PROCESSOR,
+    WEIGHTS,
+    WHOLE_PROCESSOR,
+    Find,
+    Folder,
+    find_weights,
+    read_settings,
+)
 from cnaps.config.settings import DEFAULT_BACKBONE
 
 Found = TypeVar("Found")
 
+options: ContextVar[Mapping[str, Any]] = ContextVar("options", default=MappingProxyType({}))
+"""The `token`, `cache_dir` and `local_files_only` that `from_pretrained` was given."""
+
 _COMMIT = re.compile("[0-9a-f]{40}")
+
+
+def under(given: Mapping[str, Any], function: Callable[..., Found], *arguments: Any) -> Found:
+    """Call the function with these `options`."""
+    token = options.set(given)
+    try:
+        return function(*arguments)
+    finally:
+        options.reset(token)
 
 
 def copies(name: str, revision: str | None, needs_processor: bool) -> Iterator[Folder]:
@@ -34,7 +57,7 @@ def copies(name: str, revision: str | None, needs_processor: bool) -> Iterator[F
         if not (config := find(CONFIG)):
             raise FileNotFoundError(f"there is no such repository, or it has no {CONFIG}")
         is_timm = "model_type" not in read_settings(config)  # whose config holds the preprocessing
-        processor = None if is_timm else find(PROCESSOR)
+        processor = None if is_timm else (find(WHOLE_PROCESSOR), find(PROCESSOR))[1]
         if not (weights := find_weights(find)):
             raise FileNotFoundError(f"it has no {WEIGHTS}")
         if len({file.parent for file in (config, processor or config, *weights)}) > 1:
@@ -83,7 +106,7 @@ def search(
 def _cached(repository: str, revision: str, vital: str | None, name: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    found = try_to_load_from_cache(repository, name, revision=revision)
+    found = try_to_load_from_cache(repository, name, options.get().get("cache_dir"), revision)
     if found is None and name == vital:
         raise FileNotFoundError(f"{name} is not in the cache")
     return Path(found) if isinstance(found, str) else None
@@ -94,7 +117,7 @@ def _downloaded(repository: str, revision: str, name: str) -> Path | None:
     from huggingface_hub import errors, hf_hub_download, is_offline_mode
 
     try:
-        return Path(hf_hub_download(repository, name, revision=revision))
+        return Path(hf_hub_download(repository, name, revision=revision, **options.get()))
     except errors.GatedRepoError:
         reason = "it is gated, so accept its terms on the hub and log in with `hf auth login`"
     except errors.RepositoryNotFoundError:
@@ -106,6 +129,7 @@ def _downloaded(repository: str, revision: str, name: str) -> Path | None:
             return None
         detail = str(cause).strip().partition("\n")[0].rstrip(".")
         reason = f"the download of {name} failed ({detail})"
-        if is_offline_mode():
-            reason = f"its {name} is not in the cache, and HF_HUB_OFFLINE forbids downloads"
+        if is_offline_mode() or options.get().get("local_files_only"):
+            setting = "HF_HUB_OFFLINE" if is_offline_mode() else "local_files_only"
+            reason = f"its {name} is not in the cache, and {setting} forbids downloads"
     raise OSError(reason)

@@ -116,7 +116,8 @@ def reopen(
 
 
 def _outlined(header: Header, weights: Tensors, source: OneSource | None) -> Backbone:
-    if weights or not header["sha256"] or header.get("frozen_norms") or isinstance(source, Backbone):
+    is_plain = header["sha256"] and not (weights or header.get("frozen_norms") or hub.options.get())
+    if not is_plain or isinstance(source, Backbone):
         return _reopen(header, weights, source)
     place = (
         str(Path(source).expanduser().resolve()) if source and Path(source).expanduser().exists() else source

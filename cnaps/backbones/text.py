@@ -31,6 +31,7 @@ class TextTower:
 
     def __init__(self, folder: Folder, model: str, output: str, **settings: Any) -> None:
         self._folder, self._model, self._output, self._settings = folder, model, output, settings
+        self._options = dict(hub.options.get())  # the tokenizer is fetched later
         self._loaded: tuple[Any, Any] | None = None
         self._known: dict[str, Tensor] = {}
 
@@ -38,7 +39,7 @@ class TextTower:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loaded": None}
+        return vars(self) | {"_loaded": None, "_options": self._options | {"token": None}}
 
     def __call__(self, texts: Sequence[str]) -> Tensor:
         new = [text for text in dict.fromkeys(texts) if text not in self._known]
@@ -50,7 +51,7 @@ class TextTower:
         return torch.stack([self._known[text] for text in texts])
 
     def _embed(self, texts: list[str]) -> Tensor:
-        tokenizer, net = self._loaded = self._loaded or self._load()
+        tokenizer, net = self._loaded = self._loaded or hub.under(self._options, self._load)
         # SigLIP was trained on lower case, padded to the full length without a mask, and reads the last
         # position. CLIP's attention is causal, so padding doesn't affect it. Tokenizers refuse the
         # undecodable bytes that a file name may hold.

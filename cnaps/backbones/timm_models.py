@@ -21,6 +21,7 @@ class FilmTimmVit(StagedTransformer):
 
     def __init__(self, net: Any, preprocessing: Preprocessing) -> None:
         patch = preprocessing.image_size // net.patch_embed.grid_size[1]
+        patch = patch if getattr(net.patch_embed, "dynamic_img_pad", True) else net.patch_embed.patch_size[1]
         super().__init__(net, preprocessing, "blocks", "norm", patch, net.embed_dim)
         self.prefix_tokens = net.num_prefix_tokens
 
@@ -30,7 +31,13 @@ class FilmTimmVit(StagedTransformer):
         return stages
 
     def stem(self, images: Tensor) -> Tensor:
-        """timm pads images to whole patches, so any shape will do."""
+        """Images are padded or cut to whole patches, so any shape will do."""
+        if not getattr(self.net.patch_embed, "dynamic_img_pad", True):
+            images = images[
+                ...,
+                : images.shape[2] // self.patch * self.patch,
+                : images.shape[3] // self.patch * self.patch,
+            ]
         return self.net.norm_pre(self.net._pos_embed(self.net.patch_embed(images)))  # noqa: SLF001
 
     def rows(self, patches: int) -> int:
@@ -79,7 +86,9 @@ def read_timm(folder: Folder) -> Backbone:
     resize = RESIZES[config["interpolation"] != "bilinear", config.get("crop_mode", "center") == "center"]
     preprocessing, any_size = Preprocessing(size, mean, std, resize), type(net) is VisionTransformer
     if any_size:
-        net = create(dynamic_img_size=True, dynamic_img_pad=True)
+        # Where its own side is no multiple of the patch, timm drops the rest, and padding would add patches.
+        pads = size % net.patch_embed.patch_size[0] == 0
+        net = create(dynamic_img_size=True, dynamic_img_pad=pads)
         staged = FilmTimmVit(net, preprocessing)
         if len(net.blocks) >= STAGES and all(staged.film_layers):
             return staged

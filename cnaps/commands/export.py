@@ -12,8 +12,10 @@ from cnaps.labelling.examples import members
 def run(options: Export, task: Source, reading: Reading) -> None:
     if len(task.model) > 1:
         raise ValueError("an ensemble can't be exported: give one --model")
-    if task.classifier is not None and reading.value_range:
-        raise ValueError("leave out --value_range: a saved classifier is exported with its own range")
+    if task.classifier is not None and (reading.value_range or reading.channels):
+        raise ValueError(
+            "leave out --value_range and --channels: a saved classifier is exported with its own range"
+        )
     out = output_path("--out", options.out, ".onnx")
     assert out is not None
     outputs = checked_outputs([out], options.overwrite, task)

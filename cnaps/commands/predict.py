@@ -100,7 +100,9 @@ def run(
             inputs = chain(given, queries, queries.labelled.values(), truth.images if truth else ())
             sorter = Sorter(copies, classifier.classes, options.sort_as, inputs)
 
-        gallery = Gallery("Predictions", examples, adapting.check)
+        gallery = Gallery(
+            "Predictions", examples, members(classifier)[0].task.embedder.preprocessing.hints, adapting.check
+        )
         if sources:
             labeller = Labeller(classifier, inference, options.unknown_rate, cache, examples)
             if inference.samples == 1 and any(each.early_exit for each in members(classifier)):

@@ -1,6 +1,7 @@
 """`cnaps suggest`."""
 
 from contextlib import closing
+from itertools import islice
 
 from torch import Tensor
 
@@ -20,6 +21,7 @@ from cnaps.labelling.queries import find_queries
 from cnaps.labelling.rows import NEAREST, Labeller, Row, nearest, write_table
 from episodes.batches import UNKNOWN
 from episodes.errors import counted
+from episodes.hints import TYPICAL
 
 
 def run(options: Suggest, task: Source, reading: Reading, machine: Machine) -> None:
@@ -42,7 +44,10 @@ def run(options: Suggest, task: Source, reading: Reading, machine: Machine) -> N
             classifier.early_exit = None  # every image's full features are needed anyway
         elif task.support:
             say("There is no classifier yet, as --support has under two classes")
-        embedder = classifier.task.embedder if classifier else adapting.models()[0].frozen_embedder()
+        typical = list(islice(pile, None, None, len(pile) // TYPICAL + 1))
+        embedder = (
+            classifier.task.embedder if classifier else adapting.models()[0].frozen_embedder(examples=typical)
+        )
         say(f"Picking {options.count:,} of {counted(len(pile), 'image')}")
         others = [e.image for e in examples.by_identity.values() if e.label == UNKNOWN or not classifier]
         picks, features, readable = pick(pile, options.count, embedder, classifier, cache, others)
@@ -50,7 +55,10 @@ def run(options: Suggest, task: Source, reading: Reading, machine: Machine) -> N
             if out:
                 write_table(out, ["path", "label"], [Row(absolute_name(file)) for file in picks])
             if page:
-                shown, gallery = picks[:MAX_IMAGES], Gallery("Images to label", examples, adapting.check)
+                shown, gallery = (
+                    picks[:MAX_IMAGES],
+                    Gallery("Images to label", examples, embedder.preprocessing.hints, adapting.check),
+                )
                 gallery.shown = list(zip(shown, _rows(shown, features, classifier, adapting), strict=True))
                 gallery.lead = f"{counted(len(picks), 'image')} to stand for a pile of {readable:,}."
                 if left_out := len(picks) - len(shown):

@@ -51,7 +51,9 @@ def as_rows(features: Any, width: int | None = None, columns: list[str] | None =
         features = [row.tolist() for row in features]
     try:
         if isinstance(features, Tensor):
-            rows = features.detach().to("cpu", torch.float64, copy=True)
+            rows = (
+                features.detach().cpu().to(torch.float64, copy=True)
+            )  # one call can write nothing (pytorch#197715)
         else:
             rows = torch.from_numpy(np.array(features, dtype=np.float64, order="C"))
     except (TypeError, ValueError):

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from cnaps.compute.chunks import Chunks, check_full_precision, outside_transforms, sent
 from episodes.batches import Images, as_batch, one_ahead, resized_image, start_resizing
-from episodes.hints import Hints
 from episodes.images import read_image
 from episodes.preprocessing import Preprocessing
 from episodes.spill import Spill
@@ -33,7 +32,7 @@ class Pixels:
         check_full_precision(like.dtype)
         self.images = as_batch(images)
         self.preprocessing = preprocessing
-        self._like, self._hints = like, Hints(value_range=preprocessing.value_range)
+        self._like, self._hints = like, preprocessing.hints
         moments = torch.tensor([preprocessing.mean, preprocessing.std], dtype=like.dtype)
         self._mean, self._std = sent(moments, like.device)[:, :, None, None]
         if reused and len(self):
@@ -42,7 +41,9 @@ class Pixels:
     def _own_copy(self) -> Tensor | list[Any]:
         """In memory if that takes little, or no more than the caller's tensor does. Otherwise on disk."""
         given = self.images.nbytes if isinstance(self.images, Tensor) else 0
-        if len(self) * 3 * self.preprocessing.image_size**2 <= max(_KEPT_BYTES, given):
+        if len(self) * 3 * self.preprocessing.pictures * self.preprocessing.image_size**2 <= max(
+            _KEPT_BYTES, given
+        ):
             whole = self._resized(self.images)
             return whole.clone() if given else whole
         spill, parts = Spill(), self.raw_parts(Chunks().slices(len(self)))
@@ -72,9 +73,13 @@ class Pixels:
         """One image, upright and at its own size, and whether the network reads only its central square."""
         image, is_cropped = self.images[position], self.preprocessing.resize.startswith("crop-")
         is_array = isinstance(image, Tensor | np.ndarray)
-        if is_array and (raw := resized_image(image, self.preprocessing, self._hints)).is_floating_point():
+        if is_array and (raw := resized_image(image, self.preprocessing)).is_floating_point():
             levels = self.preprocessing.restore(raw.detach().as_subclass(Tensor).to(self._like))
             return read_image((255 * levels.clamp(0, 1)).round().byte().cpu()), False
+        if (
+            isinstance(image, Tensor) and image.shape == raw.shape
+        ):  # a kept copy, whose channels were read already
+            return read_image(image[:, : image.shape[2]]), False
         return read_image(image, hints=self._hints), is_cropped
 
     def raw(self, index: slice | Tensor) -> Tensor:
@@ -85,7 +90,7 @@ class Pixels:
         return self._resizing(images)()
 
     def _resizing(self, images: Tensor | Sequence[Any]) -> Callable[[], Tensor]:
-        wait = start_resizing(images, self.preprocessing, self._hints)
+        wait = start_resizing(images, self.preprocessing)
         each = [images] if isinstance(images, Tensor) else images
         needs_gradient = any(isinstance(image, Tensor) and image.requires_grad for image in each)
         return wait if needs_gradient else outside_transforms()(wait)

@@ -49,8 +49,9 @@ def _own_views(backbone: Backbone) -> list[View]:
 
 
 def split_views(features: Tensor, views: list[View]) -> tuple[Tensor, ...]:
-    """Features [N, d] as each view's [N, width], without a copy."""
-    return features.split([view.width for view in views], 1)
+    """Features [N, d] as each view's [N, width], without a copy. Each picture of an image has all views."""
+    widths = [view.width for view in views]
+    return features.split(widths * (features.shape[1] // sum(widths)), 1)
 
 
 def read_stage(backbone: Backbone, stage: int, activations: Tensor, dtype: torch.dtype) -> Tensor:

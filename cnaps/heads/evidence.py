@@ -248,7 +248,8 @@ class EvidenceHead(Head):
     def for_task(self, examples: Examples) -> ViewRidge:
         features, targets = examples.features, examples.targets
         rows, labels, columns = gp.subsample_support(features, targets, examples.groups)
-        nuisances = list(self.nuisances.buffers())
+        pictures = features.shape[1] // self.width
+        nuisances = list(self.nuisances.buffers()) * pictures
         kernels = Kernels.of(map(damped, split_views(rows, self.views), nuisances), labels)
         texts, scores = examples.texts, None
         if texts is not None:
@@ -268,7 +269,7 @@ class EvidenceHead(Head):
             names,
             settings.film_score,
         )
-        return ViewRidge(self.views, nuisances, kernel, features, targets, examples.groups)
+        return ViewRidge(self.views * pictures, nuisances, kernel, features, targets, examples.groups)
 
     def fit_hyperparameters(
         self, kernels: Kernels, z: Tensor | None, amount: float, shots: Tensor, scores: Tensor | None = None
@@ -285,7 +286,9 @@ class EvidenceHead(Head):
             values = values + z @ (self.from_z[0] + amount * self.from_z[1])
         values = values.expand(*kernels.spreads.shape[:-1], -1)
         noise, trust, scale = values[..., -4:-1].clamp(-6, 6).exp().unbind(-1)
-        weights = gp.weigh(kernels, values[..., :-4], noise, trust)
+        weights = gp.weigh(
+            kernels, values[..., :-4].tile(kernels.spreads.shape[-1] // len(self.views)), noise, trust
+        )
         solver = gp.mixed_solver(kernels, weights, noise)
         labels, film_score = kernels.centred_targets, values[..., -1]
         if not kernels.is_one_shot:

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, ClassVar, Self
@@ -12,6 +13,7 @@ from typing import Any, ClassVar, Self
 import huggingface_hub
 
 from cnaps.backbones.folder import CONFIG, read_settings
+from cnaps.backbones.hub import under
 from cnaps.features.cache import digest
 from cnaps.storage import container
 from episodes.files import atomic_path, transaction
@@ -21,6 +23,7 @@ _CARD = "README.md"
 _BACKBONE = "backbone"
 # What a backbone and its text tower read of their folder. Anything else there may be private.
 _BACKBONE_FILES = [CONFIG, "*processor_config.json", "model*.safetensors", "model.safetensors.index.json"]
+_BACKBONE_FILES += ["pytorch_model.bin"]
 _BACKBONE_FILES += ["tokenizer*", "special_tokens_map.json", "spiece.model", "vocab.json", "merges.txt"]
 
 _TEMPLATE = """\
@@ -83,8 +86,8 @@ class HubMixin:
             names = [name for name in self._write(Path(scratch)) if name != _CARD or not is_edited]
             with transaction([folder / name for name in names]):
                 for name in names:
-                    with atomic_path(folder / name) as partial:
-                        shutil.copyfile(Path(scratch, name), partial)
+                    with atomic_path(folder / name) as file:
+                        shutil.copyfile(Path(scratch, name), file)
         return (
             self.push_to_hub(options.pop("repo_id", None) or folder.name, **options) if push_to_hub else None
         )
@@ -149,7 +152,12 @@ class HubMixin:
                 [find(f"{_place(number)}/{name}") for name in files] for number, files in enumerate(lists)
             )
             options["backbone"] = [files[0].parent if files else None for files in found]
-        return cls.load(find(f"{cls._kind}.safetensors"), **options)  # type: ignore[attr-defined]
+        shared = {
+            name: download[name]
+            for name in ("token", "cache_dir", "local_files_only")
+            if download[name] is not None
+        }
+        return under(shared, partial(cls.load, **options), find(f"{cls._kind}.safetensors"))  # type: ignore[attr-defined]
 
     def _write(self, folder: Path) -> list[str]:
         """Fill an empty folder, and give the names of its files."""
@@ -202,6 +210,8 @@ def _is_backbone_file(name: object) -> bool:
 
 def _copy_backbone(source: Path, target: Path) -> list[str]:
     names = sorted(file.name for file in source.iterdir() if file.is_file() and _is_backbone_file(file.name))
+    if any(name.endswith(".safetensors") for name in names):  # then nothing reads the pickled weights
+        names = [name for name in names if not name.endswith(".bin")]
     target.mkdir()
     for name in names:
         shutil.copyfile(source / name, target / name)

@@ -15,7 +15,6 @@ from cnaps.labelling.files import content_of
 from cnaps.storage.cache_folder import cache_folder
 from episodes.batches import decode_soon, one_ahead, resized_image
 from episodes.errors import DataError
-from episodes.hints import Hints
 from episodes.images import LazyImage
 from episodes.preprocessing import Preprocessing
 
@@ -52,7 +51,7 @@ class FileCache(DiskCache):
                 return (
                     file
                     if file.content in seen
-                    else replace(file, pixels={s: _resized(file, s) for s in settings})
+                    else replace(file, pixels={s: resized_image(file, s) for s in settings})
                 )
             except DataError as problem:
                 return replace(file, problem=str(problem).removeprefix(f"{file.name}: "))
@@ -77,7 +76,7 @@ class FileCache(DiskCache):
             if (row := self.get(key.decode()) if key else self._kept.get(alias)) is not None:
                 rows[i] = row
                 continue
-            missing[i] = file.pixels[settings] if settings in file.pixels else _resized(file, settings)
+            missing[i] = file.pixels[settings] if settings in file.pixels else resized_image(file, settings)
             # If the file changed while it was read, these pixels don't belong to its old content.
             if self.max_bytes and file.content and file.content == content_of(file):
                 self.put_bytes(alias, digest(fingerprint, missing[i]).encode())
@@ -89,8 +88,4 @@ class FileCache(DiskCache):
 
 
 def _name(embedder: Embedder) -> str:
-    return f"{embedder.fingerprint()} {embedder.preprocessing.value_range}"
-
-
-def _resized(file: File, settings: Preprocessing) -> Tensor:
-    return resized_image(file, settings, Hints(value_range=settings.value_range))
+    return f"{embedder.fingerprint()} {embedder.preprocessing.hints}"

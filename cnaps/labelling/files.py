@@ -26,7 +26,10 @@ def content_of(image: LazyImage) -> str | None:
             return digest(str(pixels.size), hashlib.sha256(pixels.tobytes()).hexdigest())
         if not image.problem and image.path.is_file():  # opening a pipe would wait for ever
             with image.path.open("rb") as file:
-                return digest(str(image.hints.value_range), hashlib.file_digest(file, "sha256").hexdigest())
+                return digest(
+                    f"{image.hints.value_range}{image.hints.channels or ''}",
+                    hashlib.file_digest(file, "sha256").hexdigest(),
+                )
     return None
 
 

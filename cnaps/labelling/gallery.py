@@ -22,6 +22,7 @@ from cnaps.labelling.rows import Answer, Row
 from cnaps.labelling.truth import Comparison
 from episodes.batches import UNKNOWN
 from episodes.errors import DataError, counted
+from episodes.hints import Hints
 from episodes.images import LazyImage, read_image
 
 MAX_IMAGES = 5000
@@ -39,6 +40,7 @@ class Gallery:
     """What a page shows.
 
     Attributes:
+        hints: The range and the channels under which the model reads images.
         shown: The images to label. Their `nearest` are positions in the support set or, without a classifier,
             in this list.
         heat_maps: JPEG files of the first of those images, each under its heat map.
@@ -46,6 +48,7 @@ class Gallery:
 
     title: str
     examples: LabelledFiles
+    hints: Hints
     check: Check | None = None
     comparison: Comparison | None = None
     lead: str = ""
@@ -120,7 +123,7 @@ class Gallery:
     def _data(self, cache: FeatureCache) -> dict[str, Any]:
         """What the page's script reads."""
         items = [
-            _picture(image, row.content, cache)
+            _picture(image, row.content, cache, self.hints)
             | {name: getattr(row, name) for name in _SHOWN_FIELDS}
             | {
                 name: str(label)
@@ -152,7 +155,7 @@ class Gallery:
         suspects = self.check.suspects if self.check else {}
         nearest = {position for _, row in self.shown if row.label is not None for position in row.nearest}
         cards = {
-            position: _picture(example.image, example.content, cache) | {"label": example.label}
+            position: _picture(example.image, example.content, cache, self.hints) | {"label": example.label}
             for count, (position, example) in enumerate(self.examples.by_position.items())
             if count < MAX_EXAMPLES or position in nearest or position in suspects
         }
@@ -161,21 +164,21 @@ class Gallery:
         return cards
 
 
-def _picture(image: LazyImage, content: str | None, cache: FeatureCache) -> dict[str, Any]:
+def _picture(image: LazyImage, content: str | None, cache: FeatureCache, hints: Hints) -> dict[str, Any]:
     return {
         "path": absolute_name(image),
         "name": os.path.basename(image.name),  # noqa: PTH119
         "url": image.path and image.path.absolute().as_uri(),
-        "picture": _thumbnail(image, content, cache),
+        "picture": _thumbnail(image, content, cache, hints),
     }
 
 
-def _thumbnail(image: LazyImage, content: str | None, cache: FeatureCache) -> str | None:
-    key = f"thumbnail {_THUMBNAIL} {content}"
+def _thumbnail(image: LazyImage, content: str | None, cache: FeatureCache, hints: Hints) -> str | None:
+    key = f"thumbnail {_THUMBNAIL} {content} {hints}"
     jpeg = cache.get_bytes(key) if content else None
     if jpeg is None:
         try:
-            small = read_image(image, _THUMBNAIL)
+            small = read_image(image, _THUMBNAIL, hints=hints)
         except DataError:  # it has gone since it was labelled
             return None
         small.thumbnail((_THUMBNAIL, _THUMBNAIL))

@@ -33,7 +33,7 @@ def overlays(
         images, labels = [image for image, _ in batch], [row.label for _, row in batch]
         maps = [each.explain(images, labels, size=_MAP_SIDE) for each in members(classifier)]  # type: ignore[arg-type]
         for image, *heats in zip(images, *maps, strict=True):
-            picture = read_image(image, side)
+            picture = read_image(image, side, hints=members(classifier)[0].task.embedder.preprocessing.hints)
             picture.thumbnail((side, side))
             overlay(picture, torch.stack(heats).mean(0)).save(buffer := io.BytesIO(), "JPEG", quality=80)
             yield image, buffer.getvalue()

@@ -282,8 +282,8 @@ def _copy(image: LazyImage, target: Path) -> None:
 
 
 def _without_hints(each: Assignment) -> Assignment:
-    """A copy is the same file whatever --value_range says."""
-    if each.content and not (each.image.path and each.image.hints.value_range):
+    """A copy is the same file whatever --value_range and --channels say."""
+    if each.content and not (each.image.path and (each.image.hints.value_range or each.image.hints.channels)):
         return each
     return each._replace(content=content_of(replace(each.image, hints=Hints())))
 

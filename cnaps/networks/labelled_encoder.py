@@ -41,7 +41,8 @@ class LabelledSetEncoder(Encoder):
         with torch.no_grad():
             rows, targets, _ = gp.subsample_support(support.views, support.targets, support.groups)
             kernels = Kernels.of(split_views(rows, self.views), targets)
-        return self(kernels)
+        grams, spreads = (each.unflatten(0, (-1, len(self.views))) for each in kernels[:2])
+        return self(Kernels(grams, spreads, targets)).mean(0)  # over an image's pictures
 
     def forward(self, kernels: Kernels) -> Tensor:
         """`z_G` [..., 64] of one task, or of a batch of tasks with the same labels."""

@@ -19,7 +19,6 @@ from cnaps.training.domains import new_domain
 from episodes import Episode, Episodes
 from episodes.batches import as_batch, start_resizing
 from episodes.files import STOP_SIGNALS
-from episodes.hints import Hints
 from episodes.preprocessing import Preprocessing
 from episodes.sampling.seeding import seeded_globals
 from episodes.tasks import count_tasks, each_episode
@@ -65,7 +64,7 @@ class Preparation:
         settings = replace(self.preprocessing, image_size=int(rng.choice(self.sizes)), draft=False)
         # Floats from 0 to 1 become bytes, and normalised ones stay as they are.
         support, query = (
-            start_resizing(as_batch(part), settings, Hints())() for part in (episode.support, episode.query)
+            start_resizing(as_batch(part), settings)() for part in (episode.support, episode.query)
         )
         if rng.random() < self.new_domains and support.dtype == query.dtype == torch.uint8:
             support, query = new_domain(torch.cat([support, query]), rng).split([len(support), len(query)])

@@ -101,7 +101,7 @@ def mini_imagenet_pickle(folder: Path, split: str, classes: list[str]) -> Found 
 
 def mini_imagenet_lists(folder: Path, split: str, classes: list[str]) -> Found | None:
     """Ravi and Larochelle's CSV files of names and labels, beside a folder of all images."""
-    if not (file := folder / f"{_SHORT[split]}.csv").is_file():
+    if not ((file := folder / f"{_SHORT[split]}.csv").is_file() and (folder / "images").is_dir()):
         return None
     _, *rows = filter(None, csv.reader(file.read_text().splitlines()))
     return _listed((row[1], File(folder / "images" / row[0])) for row in rows)
@@ -203,10 +203,12 @@ def _by_number(classes: list[str]) -> dict[int, str]:
 
 
 def _images(folder: Path, holders: Sequence[str], name: str) -> list[File]:
-    """The images of the first of these folders' subfolders that has this name."""
-    place = next(filter(Path.is_dir, (folder / holder / name for holder in holders)), None)
-    entries = listing(place) if place else ()
-    return [File(entry.path) for entry in entries if has_image_suffix(entry.name)]
+    """The images of these folders' subfolders that have this name, but for copies of a file."""
+    places = filter(Path.is_dir, (folder / holder / name for holder in holders))
+    found: dict[tuple[str, int], File] = {}
+    for entry in (entry for place in places for entry in listing(place) if has_image_suffix(entry.name)):
+        found.setdefault((entry.name, entry.stat().st_size), File(entry.path))
+    return list(found.values())
 
 
 def _listed(rows: Iterable[tuple[str, File]], classes: Collection[str] | None = None) -> Found | None:

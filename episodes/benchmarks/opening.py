@@ -250,4 +250,6 @@ def fetch(
                 raise DataError(f"the download of {url} failed, and nothing was kept: {error}") from None
         if not is_whole(unpacked):
             raise DataError(f"the download for {folder} doesn't hold the benchmark, and nothing was kept")
+        if folder.exists():
+            folder.rmdir()  # Windows replaces no folder, not even an empty one
         unpacked.replace(folder)

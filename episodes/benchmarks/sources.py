@@ -56,7 +56,12 @@ _OMNIGLOT = (
 _CIFAR = (
     Download("https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz", "eb9058c3a382ffc7106e4002c42a8d85"),
 )
-_CUB = (Download("https://zenodo.org/record/8000562/files/CUB_200_2011.tgz"),)
+_CUB = (
+    Download(
+        "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz",
+        "97eceeb196236b17998738112f37df78",
+    ),
+)
 _MINI = tuple(
     Download(f"{_ZENODO}/mini-imagenet-cache-{word}.pkl", split=split)
     for split, word in (("train", "train"), ("valid", "validation"), ("test", "test"))
@@ -109,9 +114,9 @@ META_DATASET = (
     ),
     Source("aircraft", "aircraft", ("aircraft", "fgvcaircraft"), (layouts.aircraft_boxes,), _AIRCRAFT),
     Source("cu_birds", "cu_birds", _BIRDS, _FOLDERS, _CUB, "some"),
-    Source("dtd", "dtd", ("dtd",), _FOLDERS, _DTD),
+    Source("dtd", "dtd", ("dtd", "describabletextures"), _FOLDERS, _DTD),
     Source("quickdraw", "quickdraw", ("quickdraw",), (layouts.quickdraw_bitmaps,)),
-    Source("fungi", "fungi", ("fungi",), (layouts.fungi_annotations,)),
+    Source("fungi", "fungi", ("fungi", "fgvcfungi"), (layouts.fungi_annotations,)),
     Source(
         "vgg_flower", "vgg_flower", ("vggflower", "flowers", "102flowers"), (layouts.flower_labels,), _FLOWERS
     ),

@@ -6,13 +6,16 @@ import numpy as np
 import torch
 from PIL import Image
 
-from episodes.decoding.levels import eight_bit
+from episodes.decoding.levels import Samples, means_alpha
+from episodes.decoding.pillow import as_rgb
 from episodes.errors import DataError
 from episodes.hints import Hints
 
+MOST_CHANNELS = 16
 
-def from_array(value: Any, where: str, hints: Hints) -> Image.Image:
-    """An 8-bit image from `[H, W]`, `[C, H, W]` or `[H, W, C]`, where C counts grey or RGB, and any alpha."""
+
+def from_array(value: Any, hints: Hints) -> Image.Image | Samples:
+    """From `[H, W]`, `[C, H, W]` or `[H, W, C]`. The last of two or four channels may be the opacity."""
     is_tensor = isinstance(value, torch.Tensor)
     if is_tensor and value.is_floating_point():
         value = value.detach().float()
@@ -22,21 +25,32 @@ def from_array(value: Any, where: str, hints: Hints) -> Image.Image:
     if pixels.ndim == 3:
         # Where both ends could be the channels, torch's habit is first and numpy's is last.
         first, last = pixels.shape[0] <= 4, pixels.shape[2] <= 4
-        if first and (is_tensor or not last):
+        if (first and (is_tensor or not last)) or (not last and pixels.shape[0] < pixels.shape[2]):
             pixels = pixels.transpose(1, 2, 0)
-        if pixels.shape[2] == 1:
-            pixels = pixels[..., 0]
-    if not pixels.size or not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] <= 4)):
+    pixels = pixels[..., None] if pixels.ndim == 2 else pixels
+    if (
+        not pixels.size
+        or pixels.ndim != 3
+        or pixels.shape[2] > max(4, min(MOST_CHANNELS, min(pixels.shape[:2]) - 1))
+    ):
         doubt = "; are these features?" if pixels.ndim == 1 and pixels.dtype.kind == "f" else ""
         raise DataError(
-            f"an image is [H, W], [C, H, W] or [H, W, C], with C <= 4, not {np.shape(value)}{doubt}"
+            f"an image is [H, W], [C, H, W] or [H, W, C], with C <= {MOST_CHANNELS}, "
+            f"not {np.shape(value)}{doubt}"
         )
-    return Image.fromarray(pixels if pixels.dtype == np.uint8 else _as_bytes(pixels, where, hints))
+    count, kind = pixels.shape[2], pixels.dtype.kind
+    has_alpha = count in (2, 4) and kind != "b" and means_alpha(pixels[..., -1])
+    is_picture, is_deep = (
+        count - has_alpha in (1, 3),
+        pixels.dtype.name == "uint16" or (kind in "iu" and pixels.max() > 255),
+    )
+    if kind != "b" and (not is_picture or is_deep or (hints.value_range and pixels.dtype != np.uint8)):
+        return Samples.of(pixels, count - has_alpha == 3, has_alpha)
+    pixels = pixels if pixels.dtype == np.uint8 else _as_bytes(pixels)
+    return as_rgb(Image.fromarray(pixels[..., 0] if count == 1 else pixels))
 
 
-def _as_bytes(pixels: np.ndarray, where: str, hints: Hints) -> np.ndarray:
-    if pixels.dtype.name == "uint16" or (hints.value_range and pixels.dtype != bool):
-        return eight_bit(pixels, where, hints)
+def _as_bytes(pixels: np.ndarray) -> np.ndarray:
     # Code has usually scaled an array already, so a wrong range is its mistake, and isn't worked around.
     white = 1 if pixels.dtype.kind in "bf" else 255
     least, most = float(pixels.min()), float(pixels.max())

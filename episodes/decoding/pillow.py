@@ -2,17 +2,18 @@
 
 import io
 from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
 from typing import IO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageChops
+from PIL import ExifTags, Image, ImageChops, JpegImagePlugin
 
-from episodes.decoding.levels import eight_bit
+from episodes.decoding.levels import Samples
 from episodes.errors import DataError
-from episodes.hints import Hints
 
 MAX_PIXELS = 80_000_000
+MAX_JPEG_PIXELS = 256_000_000  # past MAX_PIXELS, a JPEG is decoded at a quarter of its side
 
 Image.init()
 # A closed list, because Pillow hands some other formats (EPS) to an outside interpreter.
@@ -44,36 +45,37 @@ def open_heif(file: IO[bytes]) -> Image.Image:
     return pillow_heif.HeifImageFile(file)
 
 
-def check_pixels(width: int, height: int) -> None:
-    if not 0 < width * height <= MAX_PIXELS:
-        raise DataError(f"the image is {width} x {height}; the limit is 1 to {MAX_PIXELS:,} pixels")
+def open_jpeg(file: IO[bytes], at_least: int | None) -> Image.Image:
+    image = JpegImagePlugin.JpegImageFile(file)  # Image.open has a lower limit of its own
+    check_pixels(*image.size, MAX_JPEG_PIXELS)
+    if image.width * image.height > MAX_PIXELS:
+        at_least = min(at_least or MAX_PIXELS, min(image.size) // 4)
+    if at_least:
+        image.draft(None, (at_least, at_least))
+    return image
+
+
+def check_pixels(width: int, height: int, most: int = MAX_PIXELS) -> None:
+    if not 0 < width * height <= most:
+        raise DataError(f"the image is {width} x {height}; the limit is 1 to {most:,} pixels")
 
 
 def upright(image: Image.Image, orientation: object) -> Image.Image:
     return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image  # type: ignore[index]
 
 
-def as_rgb(image: Image.Image, where: str, hints: Hints, rotate: bool = True) -> Image.Image:
-    """A new 8-bit RGB image without metadata, so that reading it again changes nothing."""
+def as_rgb(image: Image.Image, rotate: bool = True) -> Image.Image | Samples:
+    """A new 8-bit RGB image without metadata, so that reading it again changes nothing, or deeper values."""
     check_pixels(*image.size)
-    tiles = getattr(image, "tile", None)
-    deep_colour = tiles and image.format == "PNG" and tiles[0][3] in ("RGB;16B", "RGBA;16B", "LA;16B")
     image.load()
     orientation = None
     with suppress(Exception):  # broken EXIF fails in many ways, and none of them touches the pixels
         orientation = image.getexif().get(ExifTags.Base.Orientation) if rotate else None
     given = image
     if image.mode == "F" or image.mode.startswith("I"):
-        values = np.asarray(image)
-        grey = eight_bit(values, where, hints)
-        if "transparency" in image.info:
-            grey[values == image.info["transparency"]] = 255
-        image = Image.fromarray(grey)
-    elif deep_colour:  # of which Pillow keeps the upper 8 bits
-        pixels = np.array(image)
-        pixels[..., :3] = eight_bit(pixels[..., :3] * np.uint16(257), where, hints)
-        image = Image.fromarray(pixels)
-        image.info = given.info
+        values, clear = np.asarray(image)[..., None], image.info.get("transparency")
+        alpha = None if clear is None else 1.0 * (values != clear)
+        return replace(Samples.of(values, is_colour=False), alpha=alpha, orientation=orientation)
     if image.has_transparency_data:
         image = _on_ground(image.convert("RGBA"))
     if image.mode != "RGB" or image is given:

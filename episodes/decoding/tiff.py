@@ -1,115 +1,81 @@
-"""TIFF files. tifffile knows every layout and type of sample, and Pillow has the decompressors."""
+"""TIFF files, by the axes that they declare."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
-import tifffile
 from PIL import Image
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
-from episodes.decoding.levels import eight_bit
-from episodes.decoding.pillow import MAX_PIXELS, as_rgb, check_pixels, upright
+from episodes.decoding.arrays import MOST_CHANNELS
+from episodes.decoding.levels import Samples, means_alpha
+from episodes.decoding.pillow import MAX_PIXELS, as_rgb, check_pixels
 from episodes.errors import DataError
 from episodes.hints import Hints
 
-_PLAIN = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
-_ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _MOSAIC = 0, 1, 2, 32803  # photometric interpretations
+_PREMULTIPLIED, _ALPHA = 1, 2  # kinds of extra sample
+_NO_DATA, _DNG = 42113, 50706  # tags
 
 
 def is_tiff(head: bytes) -> bool:
     return head[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
-def read_tiff(file: IO[bytes], where: str, hints: Hints, rotate: bool) -> Image.Image:
-    """The first page that is no thumbnail."""
-    try:
-        # Microscopes' own blocks may be broken, or point to other files, and say nothing that is needed here.
-        tiff = tifffile.TiffFile(file, name="image", is_ome=False, is_lsm=False, is_scanimage=False)
-        pages: list[Any] = [tiff.pages[number] for number in range(min(len(tiff.pages), 8))]
-        page, *further = [page for page in pages if not page.is_reduced and not page.is_mask] or pages[:1]
-    except Exception:  # Pillow forgives other faults than tifffile does, and names the rest
-        return as_rgb(_with_pillow(file, 0), where, hints, rotate)
+def read_tiff(file: IO[bytes], where: str, hints: Hints, rotate: bool) -> Image.Image | Samples:
+    """All channels of the first plane of the first image that is no thumbnail."""
+    import tifffile
+
+    # A file may point to others, which are never opened.
+    tiff = tifffile.TiffFile(file, name="image", _multifile=False)
+    first: Any = tiff.pages.first
+    if _DNG in first.tags or any(each.photometric == _MOSAIC for each in (first, *(first.pages or ()))):
+        raise DataError("this is a camera's raw file, which can't be read: export it as TIFF or JPEG")
+    series: Any = next((each for each in tiff.series if not each.keyframe.is_reduced), tiff.series[0])
+    page = series.keyframe
     check_pixels(page.imagewidth, page.imagelength)
-    if further or page.imagedepth > 1:
-        count = max(len(tiff.pages), page.imagedepth)
-        hints.tell_once("pages", f"{where}: only the first of its {count} pages is read")
-    if page.photometric not in _PLAIN or page.dtype == bool or np.max(page.bitspersample) < 8:
-        return as_rgb(_with_pillow(file, page.index), where, hints, rotate)
-    if page.dtype == np.uint8 and page.samplesperpixel <= 4:
-        with suppress(Exception):  # a layout that Pillow lacks, or metadata that it trips over
-            return as_rgb(_with_pillow(file, page.index), where, hints, rotate)
-    if page.size > 4 * MAX_PIXELS:
-        raise DataError(f"the image holds {page.size:,} values; the limit is {4 * MAX_PIXELS:,}")
-    values, orientation = _samples(file, page)
-    image = Image.fromarray(_shown(values, page, where, hints))
-    return upright(as_rgb(image, where, hints), orientation if rotate else None)
-
-
-def _with_pillow(file: IO[bytes], index: int) -> Image.Image:
-    image = Image.open(file, formats=["TIFF"])
-    image.seek(index)
-    return image
-
-
-def _samples(file: IO[bytes], page: Any) -> tuple[np.ndarray, int | None]:
-    """The stored values [H, W, samples], and the orientation that is still to be applied."""
-    try:
-        planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [separate samples, H, W, mixed samples]
-        return np.concatenate(list(planes), axis=-1), page.tags.valueof("Orientation")
-    except (ValueError, NotImplementedError, ImportError) as error:
-        if "imagecodecs" not in str(error):
-            raise
-    if (
-        page.compression == COMPRESSION.NONE
-        and page.dtype.kind == "u"
-        and not page.is_tiled
-        and page.shaped[0] == 1
-    ):
-        return _unpacked(file, page), page.tags.valueof("Orientation")
-    with suppress(Exception):
-        values = np.atleast_3d(np.asarray(_with_pillow(file, page.index)))
-        if values.dtype == np.uint8 and page.dtype == np.uint16:  # of colours, Pillow keeps the upper 8 bits
-            values = values * np.uint16(257)
-        return values.astype(page.dtype), None
-    raise DataError(
-        f"decoding this TIFF ({page.bitspersample} bits, {getattr(page.compression, 'name', 'compressed')}) "
-        "takes the package imagecodecs: install it, or save the image uncompressed with 8, 16 or 32 bits"
+    axes = _declared(series.axes, series.shape, page.samplesperpixel)
+    if (planes := np.prod([n for axis, n in zip(axes, series.shape, strict=True) if axis not in "YXCS"])) > 1:
+        hints.tell_once("pages", f"{where}: only the first of its {planes} pages is read")
+    is_plain = page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB) and np.max(page.bitspersample) >= 8
+    is_photo = page.dtype == np.uint8 and page.samplesperpixel == (3 if page.photometric == _RGB else 1)
+    if not is_plain or (is_photo and "C" not in axes and _NO_DATA not in page.tags):
+        with suppress(*[Exception] * bool(is_plain)):  # a layout that Pillow lacks
+            image = Image.open(file, formats=["TIFF"])
+            image.seek(page.index)
+            return as_rgb(image, rotate)
+    values = _first_plane(series, axes)
+    extra = page.extrasamples[0] if len(page.extrasamples) == 1 and "C" not in axes else None
+    has_alpha = (
+        extra in (_PREMULTIPLIED, _ALPHA) and values.shape[2] in (2, 4) and means_alpha(values[..., -1])
+    )
+    samples = Samples.of(values, page.photometric == _RGB, has_alpha, int(np.max(page.bitspersample)))
+    values = samples.values
+    if (missing := page.tags.valueof(_NO_DATA)) is not None:
+        values = np.where(values == np.float64(missing).astype(values.dtype), np.nan, values)
+    if samples.alpha is not None and extra == _PREMULTIPLIED:
+        values = values / np.maximum(samples.alpha, 1 / 255)
+    orientation = page.tags.valueof("Orientation") if rotate else None
+    return replace(
+        samples, values=values, is_inverted=page.photometric == _WHITE_IS_ZERO, orientation=orientation
     )
 
 
-def _unpacked(file: IO[bytes], page: Any) -> np.ndarray:
-    """Samples of 10, 12 or 14 bits, which tifffile leaves to imagecodecs. Each row starts on a byte."""
-    strips = []
-    for offset, count in zip(page.dataoffsets, page.databytecounts, strict=True):
-        file.seek(offset)
-        strips.append(file.read(count))
-    height, across, depth = page.imagelength, page.imagewidth * page.samplesperpixel, page.bitspersample
-    rows = np.frombuffer(b"".join(strips), np.uint8, height * -(-across * depth // 8)).reshape(height, -1)
-    weights = (1 << np.arange(depth)[::-1]).astype(page.dtype)
-    values = [np.unpackbits(row, count=across * depth).reshape(across, depth) @ weights for row in rows]
-    return np.reshape(values, (height, page.imagewidth, -1))
+def _declared(axes: str, shape: tuple[int, ...], samples: int) -> str:
+    """A plain array of three axes names none. Its short one is then the channels, so that all count."""
+    if axes == "QYX" and samples == 1 and min(shape) <= MOST_CHANNELS and min(shape[::2]) <= shape[1]:
+        return "CYX" if shape[0] <= shape[2] else "YXC"
+    return axes
 
 
-def _shown(values: np.ndarray, page: Any, where: str, hints: Hints) -> np.ndarray:
-    """uint8 [H, W], or [H, W, C] with alpha last."""
-    has_alpha = len(page.extrasamples) == 1 and page.extrasamples[0] in _ALPHAS and values.shape[2] in (2, 4)
-    channels = values.shape[2] - has_alpha
-    colours = values[..., : 3 if channels >= 3 else 1]
-    if colours.shape[2] < channels:
-        hints.tell_once(
-            "channels", f"{where}: only the first {colours.shape[2]} of {channels} channels are read"
-        )
-    if colours.dtype != np.uint8:
-        if page.bitspersample == 16 and colours.dtype == np.uint16 and channels > 1 and not hints.value_range:
-            colours = (colours >> 8) * np.uint16(257)  # the same pixels, whichever library decoded them
-        colours = eight_bit(colours, where, hints, page.bitspersample)
-    if page.photometric == PHOTOMETRIC.MINISWHITE:
-        colours = 255 - colours
-    if not has_alpha:
-        return colours[..., 0] if colours.shape[2] == 1 else colours
-    opaque = 1 if values.dtype.kind == "f" else np.iinfo(values.dtype).max
-    alpha = np.nan_to_num(values[..., -1:] / opaque).clip(0, 1)
-    if page.extrasamples[0] == EXTRASAMPLE.ASSOCALPHA:
-        colours = (colours / np.maximum(alpha, 1 / 255)).clip(0, 255)
-    return np.rint(np.concatenate([colours, 255 * alpha], axis=-1)).astype(np.uint8)
+def _first_plane(series: Any, axes: str) -> np.ndarray:
+    """[H, W, C]."""
+    page, is_paged = series.keyframe, len(series) * series.keyframe.size == series.size
+    part, axes = (page, page.axes) if "C" not in axes and is_paged else (series, axes)
+    if part.size > 4 * MAX_PIXELS:
+        raise DataError(f"the image holds {part.size:,} values; the limit is {4 * MAX_PIXELS:,}")
+    values = part.asarray(maxworkers=1)
+    values = values[tuple(slice(None) if axis in "YXCS" else 0 for axis in axes)]
+    kept = [axis for axis in axes if axis in "YXCS"]
+    values = np.moveaxis(values, [kept.index("Y"), kept.index("X")], [0, 1])
+    return values.reshape(*values.shape[:2], -1)

@@ -5,6 +5,7 @@ from ast import literal_eval
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from numbers import Real
 from pathlib import Path
@@ -34,17 +35,16 @@ class ItemStore(Store):
         self._name, self._items, self._hints, self._field = name, items, hints, field
 
     def image(self, key: int) -> Image.Image:
-        try:
-            item = self._items[key]
-            return read_image(item if self._field is None else item[self._field], hints=self._hints)
-        except (DataError, OSError) as error:
-            raise DataError(f"{self.locate(key)}: {error}") from error
+        return read_image(self.lazy(key))
+
+    def _item(self, key: int) -> Any:
+        return self._items[key] if self._field is None else self._items[key][self._field]
 
     def locate(self, key: int) -> str:
         return f"{self._name}[{key}]"
 
     def lazy(self, key: int) -> LazyImage:
-        return replace(super().lazy(key), hints=self._hints)  # a classifier takes its range from these
+        return LazyImage(self.locate(key), self._hints, partial(self._item, key))
 
     def sign(self, key: int) -> object:
         self._digests.pop(key, None)  # the items are the caller's, and may have changed
@@ -130,7 +130,7 @@ def _read_arrays(images: Any, labels: Any, hints: Hints) -> Catalog:
         images = images.to_numpy() if hasattr(images, "columns") else list(images)
     if isinstance(images, list | tuple):
         images = list(map(rereadable, images))
-    return _catalog("arrays", ItemStore("arrays", images, hints), list(labels), [], None)
+    return _catalog("arrays", ItemStore("arrays", images, hints), list(_from_one_hot(list(labels))), [], None)
 
 
 def _read_splits(source: Mapping[Any, Any], hints: Hints, as_examples: bool) -> Catalog:
@@ -162,12 +162,16 @@ def _as_table(source: Any, name: str, hints: Hints) -> Table | None:
     columns: list[Sequence[Any]]
     if hasattr(source, "column_names") and hasattr(source, "__len__") and hasattr(source, "features"):
         plain, names = source.with_format(None), list(source.column_names)
+        is_transformed = getattr(source, "format", {}).get("type") == "custom"
         columns = [
-            [ItemStore(name, plain.select_columns(key), hints, key)] * len(plain)
+            [ItemStore(name, source if is_transformed else plain.select_columns(key), hints, key)]
+            * len(plain)
             if type(plain.features[key]).__name__ == "Image"
             else _with_names(list(plain[key]), plain.features[key])
             for key in names
         ]
+    elif hasattr(source, "to_pydict"):  # Arrow's
+        return _as_table(source.to_pydict(), name, hints)
     elif isinstance(source, Mapping) or hasattr(source, "columns"):
         names = list(source if isinstance(source, Mapping) else source.columns)
         if len(set(names)) < len(names):
@@ -182,10 +186,22 @@ def _as_table(source: Any, name: str, hints: Hints) -> Table | None:
     return Table(
         name,
         "a table in memory",
-        dict(zip(map(str, names), columns, strict=True)),
+        dict(zip(map(str, names), map(_from_one_hot, columns), strict=True)),
         range(len(columns[0])),
         "row",
     )
+
+
+def _from_one_hot(cells: Sequence[Any]) -> Sequence[Any]:
+    """Rows such as [0, 1, 0] as the place of their 1. Any other column stays as it is."""
+    if not all(
+        isinstance(cell, list | tuple | np.ndarray) and len(cell) == len(cells[0]) > 1 for cell in cells
+    ):
+        return cells
+    is_one_hot = (
+        all(np.ndim(cell[0]) == 0 for cell in cells) and np.isin(rows := np.array(cells), (0, 1)).all()
+    )
+    return rows.argmax(1).tolist() if is_one_hot and (rows.sum(1) == 1).all() else cells
 
 
 def _with_names(cells: Sequence[Any], feature: Any) -> Sequence[Any]:

@@ -52,8 +52,7 @@ def test_sixteen_bits_are_rescaled(tmp_path, suffix, dtype):
 def test_float_pixels_are_rescaled(caplog):
     assert error(read_image(Image.fromarray(GREY / np.float32(255)))) == 0
     assert not caplog.text
-    assert error(read_image(Image.fromarray(GREY.astype(np.float32)))) == 0
-    assert "255 as white" in caplog.text
+    assert np.ptp(read_image(Image.fromarray(GREY * np.float32(7)))) == 255
 
 
 @pytest.mark.parametrize(("mode", "suffix"), [("CMYK", "jpg"), ("CMYK", "tiff"), ("P", "png"), ("L", "png")])

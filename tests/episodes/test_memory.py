@@ -65,7 +65,7 @@ def test_an_opened_split_stays_that_split(arrays):
     [
         ((PIXELS, LABELS[:3]), "4 images but 3 labels"),
         ((PIXELS, [0, "a", 0, 1]), "all integers or all strings"),
-        ((PIXELS, np.eye(4)), "a label must be an integer or a string"),
+        ((PIXELS, np.ones((4, 4))), "a label must be an integer or a string"),
         ((TENSORS / 127.5 - 1, LABELS), r"arrays\[1\]: .*leave out any normalisation"),
         ((PIXELS.reshape(4, -1), LABELS), r"not \(126,\)"),
         (TensorDataset(TENSORS), r"\(image, label\) pairs"),

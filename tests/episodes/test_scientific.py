@@ -4,7 +4,9 @@ import io
 import struct
 import subprocess
 import sys
+from functools import partial
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -63,25 +65,95 @@ def test_what_pillow_compressed(tmp_path, dtype):
 
 
 @pytest.mark.parametrize("suffix", ["tif", "png"])
-def test_a_flat_image_is_warned_of_and_the_range_can_be_set(tmp_path, caplog, suffix):
+def test_twelve_bits_in_sixteen_get_their_own_range_unless_one_is_set(tmp_path, caplog, suffix):
     Image.fromarray((RAMP * 16).astype("u2")).save(path := tmp_path / f"a.{suffix}")
-    assert (read(path, value_range=(0, 4080)) == RAMP[..., None]).all() and not caplog.text
+    assert (read(path, value_range=(0, 4080)) == RAMP[..., None]).all()
     assert read(path, value_range=(16, 32))[0, :4, 0].tolist() == [0, 0, 255, 255]
-    assert read(path).max() == 16 and "nearly flat" in caplog.text and "--value_range" in caplog.text
+    assert np.abs(read(path) - RAMP[..., None]).max() <= 1 and not caplog.text
     with pytest.raises(DataError, match="value_range takes"):
         read(path, value_range=(5, 5))
 
 
-def test_floats_outside_the_usual_range_and_nan(tmp_path, caplog):
-    values = (RAMP * 10.0 - 1000).astype("f4")
-    values[3, 3] = np.nan
-    tifffile.imwrite(tmp_path / "a.tif", values)
-    assert (read(tmp_path / "a.tif")[..., 0] == np.where(np.isnan(values), 0, RAMP)).all()
-    assert "-1000 is read as black and 1550 as white" in caplog.text and "NaN" in caplog.text
+@pytest.mark.parametrize("fault", ["nan", "no data", "hot pixel"])
+def test_missing_and_hot_pixels_leave_the_range_alone(tmp_path, fault):
+    values = np.kron(RAMP * 10.0 - 1000, np.ones((4, 4))).astype("f4")
+    values[0, : 1 if fault == "hot pixel" else 30] = {"nan": np.nan, "no data": -9999, "hot pixel": 1e6}[
+        fault
+    ]
+    tifffile.imwrite(tmp_path / "a.tif", values, extratags=[(42113, "s", 0, "-9999", True)])
+    assert np.abs(read(tmp_path / "a.tif")[2::4, ::4, 0] - RAMP).max() <= 1
+
+
+def test_a_datasets_images_share_one_range_in_any_order():
+    dim, bright = ((RAMP * gain).astype("u2") for gain in (4, 16))
+    for order in ([0, 1], [1, 0]):
+        dataset = open_dataset(([dim, bright], [0, 1]))
+        assert sorted(np.asarray(dataset[index][0]).max() for index in order) == [64, 255]
+
+
+@pytest.mark.parametrize(
+    ("axes", "options"),
+    [
+        ("CYX", {"imagej": True, "metadata": {"axes": "CYX"}}),
+        ("CYX", {"ome": True, "metadata": {"axes": "CYX"}, "compression": "lzw"}),
+        ("ZCYX", {"imagej": True, "metadata": {"axes": "ZCYX"}}),
+        ("CYX", {"planarconfig": "separate", "photometric": "minisblack"}),
+        ("YXC", {"planarconfig": "contig", "photometric": "minisblack"}),
+        ("CYX", {}),
+        ("YXC", {}),
+    ],
+)
+def test_channels_are_found_by_their_axis(tmp_path, axes, options):
+    planes = np.stack([np.roll(RAMP, k, 0) * 257 for k in range(5)]).astype("u2")
+    stored = {"CYX": planes, "YXC": planes.transpose(1, 2, 0), "ZCYX": np.stack([planes, 0 * planes])}[axes]
+    tifffile.imwrite(tmp_path / "a.tif", stored, **options)
+    assert (read(tmp_path / "a.tif", channels=[4, 0, 2]) == planes[[4, 0, 2]].transpose(1, 2, 0) // 257).all()
+    with pytest.raises(DataError, match="no channel 5"):
+        read(tmp_path / "a.tif", channels=[5])
+
+
+def test_a_band_or_a_stain_is_no_transparency(tmp_path):
+    colours = np.dstack([RAMP, RAMP.T, 255 - RAMP]).astype("u1")
+    for last, expected in (
+        (40 + RAMP // 2, colours),
+        (255 * (RAMP > 127), np.where(RAMP[..., None] > 127, colours, 255)),
+    ):
+        tifffile.imwrite(
+            tmp_path / "a.tif", np.dstack([colours, last]).astype("u1"), photometric="rgb", extrasamples=[2]
+        )
+        assert (read(tmp_path / "a.tif") == expected).all()
+    assert (read(np.stack([RAMP, RAMP // 32]).astype("u1"))[..., 0] == RAMP).all()
+
+
+@pytest.mark.parametrize(
+    "encode", [imagecodecs.png_encode, partial(imagecodecs.jpegxl_encode, lossless=True)]
+)
+def test_deep_colours_keep_their_low_bits(encode):
+    assert (
+        read(encode(np.dstack([RAMP * 4] * 3).astype("u2")), value_range=(0, 1020)) == RAMP[..., None]
+    ).all()
+
+
+def test_a_raw_file_is_never_its_thumbnail(tmp_path, caplog):
+    (folder := tmp_path / "a").mkdir()
+    Image.new("RGB", (4, 4)).save(folder / "photo.png")
+    tifffile.imwrite(
+        folder / "shot.dng", np.zeros((4, 4, 3), "u1"), extratags=[(50706, "B", 4, (1, 4, 0, 0), True)]
+    )
+    assert len(open_dataset(tmp_path)) == 1 and ".dng" in caplog.text
+    with pytest.raises(DataError, match="raw file"):
+        read_image(folder / "shot.dng")
+
+
+def test_a_phones_largest_photo_is_decoded_at_a_quarter():
+    Image.new("L", (12000, 9000), 90).save(stream := io.BytesIO(), "JPEG")
+    assert read_image(stream).size == (3000, 2250)
 
 
 def test_the_first_page_is_read_aloud(tmp_path, caplog):
-    tifffile.imwrite(tmp_path / "a.tif", np.stack([RAMP * 257] + [RAMP * 0] * 4).astype("u2"))
+    tifffile.imwrite(
+        tmp_path / "a.tif", np.stack([RAMP * 257] + [RAMP * 0] * 4).astype("u2"), metadata={"axes": "ZYX"}
+    )
     assert (read(tmp_path / "a.tif") == RAMP[..., None]).all()
     assert "only the first of its 5 pages" in caplog.text
 

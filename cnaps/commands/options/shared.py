@@ -19,12 +19,15 @@ class Reading:
         path_column: The column of a label file that names the images, where its name doesn't tell.
         label_column: The column of a label file that holds the labels, where its name doesn't tell.
         value_range: The values of black and of white in images that aren't plain 8-bit ones, as in 0 4095.
+            By default they come from the examples.
+        channels: Which of each image's channels to read, in this order, as in 0 2 4.
         distinct_labels: Labels that differ only in letter case, spacing or punctuation are different classes.
     """
 
     path_column: str | None = None
     label_column: str | None = None
     value_range: list[float] | None = None
+    channels: list[int] | None = None
     distinct_labels: bool = False
 
     def hints(self) -> dict[str, Any]:
