@@ -9,12 +9,18 @@ from tests.test_real_support_sets import glyphs
 
 # The image size, and the centred logits of two queries before the temperature.
 EXPECTED = {
-    "dinov2-small": (224, [[2.797, -2.137, -0.66], [-3.026, 4.948, -1.922]]),
-    "siglip-base": (224, [[4.167, -2.439, -1.729], [-3.96, 7.052, -3.092]]),
-    "resnet18": (84, [[3.638, -2.48, -1.159], [-2.858, 4.655, -1.797]]),
+    "dinov2-small": (224, [[4.348, -3.32, -1.028], [-4.192, 6.762, -2.57]]),
+    "siglip-base": (224, [[4.467, -2.858, -1.609], [-4.374, 7.451, -3.077]]),
+    "resnet18": (84, [[2.408, -1.962, -0.445], [-2.532, 3.705, -1.173]]),
+    "cnaps-resnet18": (84, [[3.71, -2.906, -0.804], [-4.025, 6.24, -2.215]]),
 }
 # Of that task, which has held-out answers, and of its first example of each class alone.
-TEMPERATURES = {"dinov2-small": (1.896, 1.455), "siglip-base": (1.787, 1.614), "resnet18": (1.495, 1.576)}
+TEMPERATURES = {
+    "dinov2-small": (1.456, 1.869),
+    "siglip-base": (1.397, 1.535),
+    "resnet18": (1.334, 2.091),
+    "cnaps-resnet18": (1.149, 1.095),
+}
 
 
 @pytest.mark.parametrize("name", EXPECTED)
