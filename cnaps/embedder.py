@@ -310,7 +310,7 @@ class Embedder(nn.Module):
         return features.reshape(-1, count, halves, width // halves).transpose(1, 2).reshape(-1, count * width)
 
     def _beside(self, images: Tensor) -> tuple[Tensor, list[Trace]]:
-        features, traces = [images.new_zeros(images.shape[0], 0)], []
+        features, traces = [images.new_zeros(images.shape[0], 0)], list[Trace]()
         for companion in self.backbone.companions if self.views else ():
             with self._autocast(images):
                 views, outputs = companion_pass(companion, images, self.preprocessing)

@@ -142,7 +142,7 @@ def fitted_to(settings: Preprocessing, images: Tensor | Sequence[Any]) -> Prepro
         return settings
     listed = () if isinstance(images, Tensor) else images
     sources = [image.hints for image in listed if isinstance(image, LazyImage)]
-    given = {
+    given: dict[str, Any] = {
         name: next(filter(None, (getattr(each, name) for each in (*sources, settings))), None)
         for name in ("value_range", "channels")
     }

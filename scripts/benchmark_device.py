@@ -21,9 +21,9 @@ from transformers import AutoModel
 
 from cnaps import CNAPs
 from cnaps.compute.ranks import pick_device
-from scripts.benchmark_predict import BACKBONES
 from scripts.measure.shared import print_table
 
+BACKBONES = {"dinov2-small": "facebook/dinov2-small", "siglip-base": "google/siglip-base-patch16-224"}
 _SIDE, _BATCH, _PHOTO, _EXAMPLES = 224, 256, (1600, 1200), 20
 
 

@@ -80,7 +80,8 @@ def _checkpoint(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
 
 def _checkpoint_identity(header: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     """Version 5 has one record of identity. Settings that are younger than the run get their defaults."""
-    settings = {"prior_share": 0.0, "unfreeze": 0, "optimiser": "adam", "patience": 0, "fallback": True}
+    settings: dict[str, Any] = {"prior_share": 0.0, "unfreeze": 0, "optimiser": "adam", "patience": 0}
+    settings |= {"fallback": True}
     settings |= {"optimiser's arguments": {"weight_decay": 0.0}, "loss's arguments": {"label_smoothing": 0.0}}
     settings |= {"callbacks": [], "amounts": [1.0], "arguments": {}} | header.pop("settings")
     _without_idle_taps(settings)

@@ -118,7 +118,7 @@ class PriorStage(Stage):
         assert isinstance(self.valid, Episodes)
         tasks, share = [], len(self.valid) / 2
         for episodes, count in ((self.valid, share), (self.episodes, share / 2)):
-            rng, datasets = task_rng(self.recipe.seed, 0, "sample"), episodes.datasets  # type: ignore[attr-defined]
+            rng, datasets = task_rng(self.recipe.seed, 0, "sample"), episodes.datasets  # type: ignore[union-attr]
             samples = [open_dataset(sample_of(each, self.model, rng)[:2]) for each in datasets]
             tasks.append(validation_tasks(samples, math.ceil(count * len(samples)), self.model))
         return calibrate(self.model, tasks[0], self.recipe.calibration, None, familiar=tasks[1])

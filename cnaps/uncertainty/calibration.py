@@ -105,7 +105,7 @@ def _layout(features: Tensor, width: int | None) -> tuple[Tensor, Tensor]:
         gram = (each - each.mean(0)) @ (each - each.mean(0)).T
         # Centring alone makes the mean similarity −1 / (N − 1).
         pairs.append((gram / gram.diag().mean().clamp(min=1e-12) + 1 / (count - 1)).triu(1).flatten())
-    return final.var(0).sum().clamp(min=1e-6).log(), F.cosine_similarity(*pairs, dim=0, eps=1e-3)
+    return final.var(0).sum().clamp(min=1e-6).log(), F.cosine_similarity(pairs[0], pairs[1], dim=0, eps=1e-3)
 
 
 def _trust(size: int, half: int) -> float:

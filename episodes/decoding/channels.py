@@ -60,7 +60,7 @@ def ranges_of(images: Iterable[Opened], hints: Hints) -> tuple[Range, ...] | Non
 
     alike = filter(is_alike, (each.picked(hints.channels) for each in images if isinstance(each, Samples)))
     first = next(alike, None)
-    return first and fitted_ranges(each for part in ([first], alike) for each in part)
+    return None if first is None else fitted_ranges(each for part in ([first], alike) for each in part)
 
 
 def _chosen(image: Opened, hints: Hints) -> Samples | None:

@@ -6,6 +6,7 @@ CONTROL is a run of the same recipe with --generator shared, which has one FiLM 
 """
 
 import sys
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ def accuracy(task: Task, episode: Episode) -> float:
 def main(name: str, control_name: str, *folders: str) -> None:
     model, control = (CNAPs.load(each) for each in (name, control_name))
     frozen = CNAPs(model.backbone, "none", "ridge")
-    shape = {"image_size": model.image_size, "length": TASKS}
+    shape: dict[str, Any] = {"image_size": model.image_size, "length": TASKS}
     sources = [list(Episodes(open_dataset(each, "test"), WAY, SHOT, QUERIES, **shape)) for each in folders]
     rows = []
     for own, episodes in enumerate(sources):
@@ -37,7 +38,7 @@ def main(name: str, control_name: str, *folders: str) -> None:
                 others[number % len(others)][number],
             )
             z = model.condition(stranger.support, stranger.support_labels).z
-            tasks = model.condition(*support), model.condition(*support, z=z)
+            tasks = [model.condition(*support), model.condition(*support, z=z)]
             tasks += control.condition(*support), frozen.condition(*support)
             rows.append([accuracy(task, episode) for task in tasks])
     titles = "its own `z_G`", "another dataset's `z_G`", "one FiLM for all tasks", "frozen, ridge"
