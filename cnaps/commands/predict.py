@@ -12,6 +12,7 @@ from typing import Any
 
 from cnaps.commands.adapting import Adapting, checked_outputs, model_files, output_path, paths, say
 from cnaps.commands.common import check_sampled
+from cnaps.commands.next_round import next_commands
 from cnaps.commands.options.predict import Predict, Source
 from cnaps.commands.options.shared import Machine, Reading, Sampling
 from cnaps.config.settings import Inference
@@ -127,6 +128,7 @@ def run(
                 if save in missing:
                     members(classifier)[0].save(save, examples=options.save_examples)
                 if page in missing:
+                    gallery.pile, gallery.commands = sources, next_commands(task.support)
                     gallery.show_least_certain(table)
                     gallery.explain(classifier, options.heat_maps)
                     gallery.write(page, cache)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cnaps.classifier import Classifier
 from cnaps.commands.adapting import Adapting, checked_outputs, output_path, paths, say
+from cnaps.commands.next_round import next_commands
 from cnaps.commands.options.predict import Predict, Source
 from cnaps.commands.options.shared import Machine, Reading, Sampling
 from cnaps.commands.options.suggest import Suggest
@@ -59,6 +60,7 @@ def run(options: Suggest, task: Source, reading: Reading, machine: Machine) -> N
                     picks[:MAX_IMAGES],
                     Gallery("Images to label", examples, embedder.preprocessing.hints, adapting.check),
                 )
+                gallery.pile, gallery.commands = sources, next_commands(task.support)
                 gallery.shown = list(zip(shown, _rows(shown, features, classifier, adapting), strict=True))
                 gallery.lead = f"{counted(len(picks), 'image')} to stand for a pile of {readable:,}."
                 if left_out := len(picks) - len(shown):
@@ -69,7 +71,7 @@ def run(options: Suggest, task: Source, reading: Reading, machine: Machine) -> N
     if out:
         say(f"Fill in the {counted(len(picks), 'label')} in {out}, and give it as --support")
     if page:
-        say(f"Label them in {page}, and give the file that it saves as --support")
+        say(f"Label them in {page}. Once you save, it shows the next command")
 
 
 def _rows(

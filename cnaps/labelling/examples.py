@@ -178,7 +178,7 @@ def read_examples(sources: Sequence[Path], hints: Hints, skip_corrupt: bool = Fa
     descriptions = []
     for position, source in enumerate(sources):
         labelled = read_source(source, hints, skip_corrupt=skip_corrupt, to_learn_from=True)
-        descriptions.append(labelled.description)
+        descriptions.append(f"{labelled.description}. Took {counted(len(labelled.labels), 'label')}")
         spellings = {as_seen(each.label): each.label for each in found.values()}
         known, corrections = {each.content or key for key, each in found.items()}, dict[str, Example]()
         for image, given, group in zip_longest(labelled.images, labelled.labels, labelled.groups or ()):

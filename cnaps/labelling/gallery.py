@@ -4,7 +4,6 @@ import base64
 import heapq
 import io
 import os
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,8 +29,6 @@ MAX_EXAMPLES = 500  # beside those that look mislabelled or are nearest to an im
 
 _THUMBNAIL = 176
 _UNREADABLE = 20
-_MATRIX_CLASSES = 40
-_MISTAKES = 6
 _SHOWN_FIELDS = ("label", "confidence", "runner_up", "runner_up_confidence", "unknown", "nearest")
 
 
@@ -41,6 +38,8 @@ class Gallery:
 
     Attributes:
         hints: The range and the channels under which the model reads images.
+        pile: The sources of the images. Pages of one pile look after each other's edits.
+        commands: What to run once the labels are saved: a purpose, and a line that the file's path completes.
         shown: The images to label. Their `nearest` are positions in the support set or, without a classifier,
             in this list.
         heat_maps: JPEG files of the first of those images, each under its heat map.
@@ -51,6 +50,8 @@ class Gallery:
     hints: Hints
     check: Check | None = None
     comparison: Comparison | None = None
+    pile: Sequence[Path] = ()
+    commands: Sequence[tuple[str, str]] = ()
     lead: str = ""
     shown: list[Answer] = field(default_factory=list)
     heat_maps: Sequence[bytes] = ()
@@ -88,15 +89,13 @@ class Gallery:
         environment = jinja2.Environment(
             loader=jinja2.PackageLoader("cnaps.labelling"), autoescape=True, undefined=jinja2.StrictUndefined
         )
-        matrix = _matrix(self.comparison or Comparison([]))
         page = environment.get_template("gallery.html.jinja").render(
             gallery=self,
-            figures=self._figures(),
-            matrix=matrix,
+            folder=Path.cwd(),
             report="\n".join(
                 str(part) for part in (self.comparison, self.check and self.check.report) if part
             ),
-            data=self._data(cache) | {"matrix": matrix["names"]},
+            data=self._data(cache),
         )
         images = [image for image, _ in self.shown] + [example.image for example in self.examples.support]
         with private_path(path, images) as file:
@@ -105,20 +104,6 @@ class Gallery:
     @property
     def _truths(self) -> dict[str, str]:
         return self.comparison.truths if self.comparison else {}
-
-    def _figures(self) -> list[tuple[str, str, str | None]]:
-        """The summary: each figure, its words, and the view that a click on it opens."""
-        figures: list[tuple[str, str, str | None]] = []
-        if self.comparison and self.comparison.true:
-            is_right = self.comparison.is_right
-            figures.append((f"{is_right.mean():.1%}", f"right, of {len(is_right):,}", None))
-            figures.append((f"{(~is_right).sum():,}", "wrong", "wrong"))
-        if unknown := sum(bool(row.unknown) for _, row in self.shown):
-            figures.append((f"{unknown:,}", "unknown", "unknown"))
-        if self.check and (suspects := len(self.check.suspects)):
-            words = "examples look mislabelled" if suspects > 1 else "example looks mislabelled"
-            figures.append((f"{suspects:,}", words, "suspects"))
-        return figures
 
     def _data(self, cache: FeatureCache) -> dict[str, Any]:
         """What the page's script reads."""
@@ -136,11 +121,16 @@ class Gallery:
         for item, jpeg in zip(items, self.heat_maps, strict=False):
             item["heat"] = _data_url(jpeg)
         classes = self.check.classes if self.check else self.examples.classes
-        earlier = [(absolute_name(e.image), e.label, e.is_listed) for e in self.examples.by_identity.values()]
+        earlier = [(absolute_name(e.image), e.label) for e in self.examples.by_identity.values()]
         paths = sorted(str(item["path"]) for item in items)
+        # The key of the edits in the browser's storage, so that a page written again keeps them.
+        key = digest(self.title, *classes, *paths, repr(earlier))[:32]
+        confusions = self.comparison.confusions if self.comparison else {}
         return {
-            # The key of the edits in the browser's storage, so that a page written again keeps them.
-            "id": digest(self.title, *classes, *paths, repr(earlier))[:32],
+            "id": key,
+            "pile": digest(*sorted(map(os.path.realpath, self.pile)))[:32],
+            "commands": self.commands,
+            "confusions": [[*pair, count] for pair, count in sorted(confusions.items())],
             "title": self.title,
             "items": items,
             "examples": self._example_cards(cache),
@@ -148,7 +138,7 @@ class Gallery:
             "classes": classes,
             "none": UNKNOWN,
             "earlier": earlier,
-            "download": "corrections.csv" if classes else "first-labels.csv",
+            "download": f"labels-{len(self.examples.descriptions) + 1}-{key[:4]}",
         }
 
     def _example_cards(self, cache: FeatureCache) -> dict[int, dict[str, Any]]:
@@ -168,7 +158,7 @@ def _picture(image: LazyImage, content: str | None, cache: FeatureCache, hints: 
     return {
         "path": absolute_name(image),
         "name": os.path.basename(image.name),  # noqa: PTH119
-        "url": image.path and image.path.absolute().as_uri(),
+        "url": image.path and not (hints.value_range or hints.channels) and image.path.absolute().as_uri(),
         "picture": _thumbnail(image, content, cache, hints),
     }
 
@@ -191,24 +181,3 @@ def _thumbnail(image: LazyImage, content: str | None, cache: FeatureCache, hints
 
 def _data_url(jpeg: bytes) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
-
-
-def _matrix(comparison: Comparison) -> dict[str, Any]:
-    """The confusion matrix, of the classes with the most mistakes if there are many."""
-    confusions = comparison.confusions
-    mistakes = Counter(dict.fromkeys(sorted({*comparison.classes, *comparison.true}), 0))
-    for pair, count in confusions.items():
-        mistakes.update(dict.fromkeys(pair, count * (pair[0] != pair[1])))
-    kept = {name for name, _ in mistakes.most_common(_MATRIX_CLASSES)}
-    columns = [name for name in comparison.classes if name in kept]
-    names = [*columns, *sorted(kept - set(columns))] if confusions else []
-    rows = [[confusions[true, given] for given in columns] for true in names]
-    cells = [(count, i, j) for i, row in enumerate(rows) for j, count in enumerate(row) if count and i != j]
-    commonest = heapq.nlargest(_MISTAKES, cells, lambda cell: cell[0])
-    return {
-        "names": names,
-        "columns": len(columns),
-        "rows": rows,
-        "mistakes": commonest,
-        "hidden": len(mistakes) - len(kept),
-    }

@@ -1,5 +1,6 @@
 import csv
 import os
+import shlex
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,7 @@ def cnaps(project, capsys):
 
     def run(line, status=0):
         model = ["--model", "model.safetensors"] * ("--classifier" not in line and "--model" not in line)
-        found = main([*line.split(), *model])
+        found = main([*shlex.split(line), *model])
         printed = capsys.readouterr()
         assert found == status, printed.err
         return printed.out + printed.err

@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from huggingface_hub.constants import HF_HUB_CACHE
 from playwright.sync_api import expect, sync_playwright
 
 from cnaps import FeatureCache
@@ -30,10 +31,11 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Opens a page offline. A script error, a dialog or a request for anything but a file fails the test."""
-    context, problems = browser.new_context(offline=True), []
+    contexts, problems = [browser.new_context(offline=True)], []
 
-    def open_page(name="page.html"):
-        page = context.new_page()
+    def open_page(name="page.html", **device):
+        contexts.extend([browser.new_context(offline=True, **device)] if device else [])
+        page = contexts[-1].new_page()
         page.on("pageerror", lambda error: problems.append(error))
         page.on("dialog", lambda dialog: (problems.append(dialog), dialog.dismiss()))
         page.on("request", lambda sent: sent.url.startswith(("file:", "blob:")) or problems.append(sent.url))
@@ -41,7 +43,8 @@ def visit(browser):
         return page
 
     yield open_page
-    context.close()
+    for context in contexts:
+        context.close()
     assert not problems
 
 
@@ -73,6 +76,7 @@ def saved(page):
         press(page, "Control+s")
     file = Path("home/Downloads", download.value.suggested_filename)
     download.value.save_as(file)
+    shutil.copy(file, file.with_name("latest.csv"))
     found = read_labelled(file, Hints(distinct_labels=True))
     return {image.name: label for image, label in zip(found.images, found.labels, strict=True)}
 
@@ -89,8 +93,7 @@ def test_the_keyboard_labels_and_the_edits_survive_a_reload(cnaps, visit, table)
     press(page, "Alt+2 Alt+0 Shift+ArrowRight")
     name_class(page, "fox")
     press(page, "ArrowRight Enter Alt+1 Alt+1 Control+z")
-    accepted = rows[order[5]]["label"] if rows[order[5]]["unknown"] == "false" else "_unknown"
-    expected = {0: "dog", 1: "_unknown", 2: "fox", 3: "fox", 5: accepted, 6: "cat"}
+    expected = {0: "dog", 1: "_unknown", 2: "fox", 3: "fox", 5: rows[order[5]]["label"], 6: "cat"}
     assert saved(page) == {order[index]: label for index, label in expected.items()}
 
     page.reload()
@@ -111,11 +114,11 @@ def test_the_mouse_selects_many_and_the_next_page_keeps_the_corrections(cnaps, v
     first = saved(page)
     assert first == {order[index]: "emu" for index in (1, 2, 3, 6)}
 
-    cnaps(f"{PREDICT} --overwrite".replace("examples", "examples home/Downloads/corrections.csv"))
+    cnaps(f"{PREDICT} --overwrite".replace("examples", "examples home/Downloads/latest.csv"))
     page.reload()
     assert set(paths(page)) == set(order) - first.keys()
     press(page, "Control+a Alt+2")
-    assert saved(page) == dict.fromkeys(order, "dog") | first
+    assert saved(page) == dict.fromkeys(set(order) - first.keys(), "dog")
 
 
 def test_an_image_is_enlarged_beside_its_nearest_examples_and_the_truth_is_a_matrix(cnaps, visit, table):
@@ -129,11 +132,11 @@ def test_an_image_is_enlarged_beside_its_nearest_examples_and_the_truth_is_a_mat
     )
     press(page, "Escape")
     expect(page.locator("#large")).to_be_hidden()
-    expect(page.locator("#confusion tr").nth(2).locator("> *")).to_have_text(["2 dog", "", "4", ""])
+    expect(page.locator("#confusion tr").nth(2).locator("> *")).to_have_text(["dog", "", "4", ""])
     expect(page.locator("#confusion th[scope=row] bdi")).to_have_text(["cat", "dog", "emu", "fox"])
     for target, name in (
-        ("#confusion [title='dog taken for dog: 4']", "dog"),
-        ("#confusion [title=emu]", "emu"),
+        ("#confusion [title='True dog taken for dog']", "dog"),
+        ("#confusion [title='True emu']", "emu"),
         ("[data-view=wrong]", "fox"),
     ):
         page.locator(target).click()
@@ -141,6 +144,7 @@ def test_an_image_is_enlarged_beside_its_nearest_examples_and_the_truth_is_a_mat
     page.locator("[data-view=unknown]").click()
     flagged = sum(row["unknown"] == "true" for row in table("labels.csv"))
     expect(page.locator("#grid .truth")).to_have_text(["true: fox"] * flagged)
+    expect(page.locator("#confusion th[scope=col]")).to_have_text(["cat", "dog", "emu"])
     for width in (360, 1300):
         page.set_viewport_size({"width": width, "height": 700})
         page.evaluate("scrollTo(0, 0)")
@@ -156,9 +160,7 @@ def test_a_pile_without_labels_gets_its_first_ones(cnaps, visit):
     for path in paths(page):
         name_class(page, Path(path).parent.name)
     assert len(saved(page)) == 4
-    assert "(12 of 12)" in cnaps(
-        "predict --support home/Downloads/first-labels.csv --query photos --truth photos"
-    )
+    assert "(12 of 12)" in cnaps("predict --support home/Downloads/latest.csv --query photos --truth photos")
 
 
 def test_no_word_sets_off_a_command_or_replaces_a_label(cnaps, visit):
@@ -198,12 +200,12 @@ def test_renaming_merging_and_deleting_reach_the_earlier_labels_and_can_be_undon
     assert chips(page) == {"lynx": 9, "dog": 10}
     expect(page.locator("#saving")).to_have_text("19 edits not saved")
     assert Counter(saved(page).values()) == {"lynx": 9, "dog": 2, "_unknown": 8}
-    expect(page.locator("#saving")).to_have_text("All saved")
+    expect(page.locator("#saved-file")).to_contain_text("19 labels")
     press(page, "Control+z Control+z")
     page.reload()
     assert chips(page) == {"lynx": 9, "dog": 8, "emu": 8, "fox": 2}
     expect(page.locator("#saving")).to_have_text("10 edits not saved")
-    cnaps("predict --support first.csv examples home/Downloads/corrections.csv --query photos --out a.csv")
+    cnaps("predict --support first.csv examples home/Downloads/latest.csv --query photos --out a.csv")
     assert {row[name] for row in table("a.csv") for name in ("label", "runner_up")} == {"lynx", "dog"}
 
 
@@ -220,7 +222,7 @@ def test_a_mislabelled_example_is_corrected_and_unsaved_edits_outlive_their_page
     assert saved(page) == {str(misfiled.absolute()): "cat"}
 
 
-def test_three_rounds_on_real_photos_end_with_every_label_as_given(cnaps, visit, shared):
+def test_three_rounds_on_real_photos_end_with_every_label_as_given(cnaps, visit, shared, monkeypatch):
     with tarfile.open(shared / "domains" / "monkeys.tar.gz") as archive:
         members = sorted((each for each in archive if each.isfile()), key=lambda each: each.name)
         truth, names = {}, iter(random.Random(0).sample(range(1000), 48))
@@ -230,9 +232,11 @@ def test_three_rounds_on_real_photos_end_with_every_label_as_given(cnaps, visit,
                 photo = Path("pile", f"IMG_{next(names):03}.jpg").absolute()
                 photo.write_bytes(archive.extractfile(member).read())
                 truth[str(photo)] = label
-    given, support, pile = {}, "", "--query pile --model resnet18"
+    monkeypatch.setenv("HOME", str(Path("home").absolute()))
+    monkeypatch.setenv("HF_HUB_CACHE", HF_HUB_CACHE)
+    given, line = {}, "suggest --query pile --model resnet18 --count 8 --heat_maps 0 --gallery page.html"
+    cnaps(line)
     for number in range(3):
-        cnaps(f"suggest {pile} --count 8 --heat_maps 0 --gallery page.html --overwrite {support}")
         page = visit()
         for index, path in enumerate(paths(page)):
             if index == 2:
@@ -246,11 +250,13 @@ def test_three_rounds_on_real_photos_end_with_every_label_as_given(cnaps, visit,
             old = next(iter(given.values()))
             rename(page, old, "renamed")
             given, truth = ({k: "renamed" if v == old else v for k, v in d.items()} for d in (given, truth))
-        assert saved(page) == given
-        support = "--support home/Downloads/first-labels.csv" + " home/Downloads/corrections.csv" * bool(
-            number
+        labels = saved(page)
+        assert labels.items() <= given.items() and len(labels) >= 8
+        more, rest = (
+            each.removeprefix("cnaps ") for each in page.locator("#commands code").all_text_contents()
         )
-        cnaps(f"predict {pile} --sort_into sorted {support}")
+        assert f"Took {len(labels)} labels" in cnaps(more).split("Examples from")[-1]
+        cnaps(f"{rest} --sort_into sorted --overwrite")
         copies = sorted(
             (str(Path("pile", c.name).absolute()), c.parent.name) for c in Path("sorted").glob("*/*")
         )
@@ -287,14 +293,112 @@ def test_a_large_page_draws_a_part_at_a_time_and_says_what_it_leaves_out(project
     monkeypatch.setattr(gallery, "MAX_IMAGES", 300)
     rows = [Row(f"{number}.png", "cat", 1 - number / 1000, "dog", 0.0) for number in range(320)]
     answers = [(LazyImage(row.path), row) for row in rows + [Row("broken.png", error="why")] * 25]
-    made = gallery.Gallery("Predictions", LabelledFiles({}, []))
+    made = gallery.Gallery("Predictions", LabelledFiles({}, []), Hints())
     made.show_least_certain(answers)
     made.write(Path("page.html"), FeatureCache())
     page = visit()
     expect(page.locator("#lead")).to_contain_text("leaves out the 20 most certain")
     expect(page.locator("#unreadable p")).to_contain_text("The first 20 of 25")
     press(page, "PageDown PageDown Control+a")
-    name_class(page, "dog")
     assert [Path(path).stem for path in paths(page)] == [str(number) for number in range(79, 19, -1)]
-    page.locator("#filter").select_option(label="dog (60)")
-    expect(page.locator("#page")).to_have_text("1–60 of 60")
+    name_class(page, "dog")
+    page.locator("#filter").select_option(label="dog (300)")
+    expect(page.locator("#page")).to_have_text("1–120 of 300")
+
+
+def test_accept_gives_the_label_that_the_matrix_shows_and_the_summary_follows_a_merge(cnaps, visit):
+    cnaps(f"{PREDICT} --truth photos --unknown_rate 0.9")
+    page = visit()
+    page.locator("#confusion [title='True dog taken for dog']").click()
+    page.locator("#all").click(), page.locator("#accept").click()
+    assert list(saved(page).values()) == ["dog"] * 4
+    rename(page, "dog", "cat")
+    expect(page.locator("#confusion [title='True cat taken for cat']")).to_have_text("8")
+
+
+def test_an_edit_changes_only_what_the_user_is_looking_at(cnaps, visit):
+    cnaps(PREDICT)
+    page = visit(viewport={"width": 620, "height": 600})
+    order, cards, dog = paths(page), page.locator("#grid figure"), page.locator("#classes button").nth(1)
+    page.evaluate("scrollTo(0, 1e5)")
+    dog.click()
+    expect(page.locator("#message")).to_contain_text("Nothing was labelled")
+    cards.nth(14).click(modifiers=["Control"]), cards.nth(15).click(modifiers=["Control"]), dog.click()
+    expect(page.locator("#message")).to_contain_text("Labelled 2 images “dog”. Further up, 14 images")
+    cards.nth(0).click(), dog.dblclick()
+    page.locator("#filter").focus()
+    page.keyboard.type("emu\n"), press(page, "Escape")
+    page.locator("#edit").click(), page.get_by_label("Delete cat").dblclick()
+    press(page, "Control+z")
+    assert page.evaluate("document.activeElement.closest('dialog') !== null")
+    page.get_by_label("New name for emu").fill("rhea"), page.locator("#done").click()
+    expect(page.locator("#classes bdi")).to_have_text(["cat", "dog", "rhea"])
+    assert {k: v for k, v in saved(page).items() if v != "rhea"} == {order[i]: "dog" for i in (0, 14, 15)}
+
+
+def test_typing_makes_no_class_by_accident(cnaps, visit):
+    cnaps(PREDICT)
+    page = visit()
+    name_class(page, "None of them"), name_class(page, "unknown")
+    page.keyboard.type("wom"), page.locator("#grid figure").nth(5).click(), press(page, "Enter")
+    assert list(chips(page)) == ["cat", "dog", "emu"] and list(saved(page).values())[:2] == ["_unknown"] * 2
+    page.locator("#grid figure").nth(2).click(), page.keyboard.type("CAT"), press(page, "ArrowDown Enter")
+    page.locator("#alike button").click()
+    expect(page.locator("#alike")).to_be_hidden()
+
+
+def test_a_download_that_never_arrived_loses_no_label(cnaps, visit):
+    cnaps(PREDICT)
+    page = visit()
+    press(page, "Alt+1 Alt+2")
+    labels = saved(page)
+    cnaps(PREDICT.replace("examples", "examples spare").replace("page.html", "next.html"))
+    page = visit("next.html")
+    page.locator("#recover").click()
+    assert saved(page) == labels
+
+
+@pytest.mark.parametrize("size", [(375, 667), (667, 375)])
+def test_a_phone_shows_an_image_and_its_taps_select_several(cnaps, visit, size):
+    cnaps(f"{PREDICT} --truth photos")
+    page = visit(viewport={"width": size[0], "height": size[1]}, has_touch=True, is_mobile=True)
+    for each in ("#grid img", "#all", "#save"):
+        expect(page.locator(each).first).to_be_in_viewport(ratio=1)
+    page.locator("#grid figure").nth(1).tap(), page.locator("#grid figure").nth(2).tap()
+    page.locator("#classes button").first.tap()
+    assert saved(page) == dict.fromkeys(paths(page)[1:3], "cat")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_sequence_of_actions_saves_exactly_the_labels_on_the_screen(cnaps, visit, seed):
+    cnaps(PREDICT)
+    page, rng = visit(), random.Random(seed)
+    keys = ["Enter", "Alt+1", "Alt+2", "Alt+0", "Delete", "Control+z", "Control+y", "Control+a", "ArrowRight"]
+    keys += [
+        "Shift+ArrowRight",
+        "ArrowUp",
+        "Shift+Space",
+        "Escape",
+        "x",
+        "x Enter",
+        "Space Alt+3 Escape Escape",
+    ]
+    for _ in range(50):
+        if (choice := rng.random()) < 0.62:
+            press(page, rng.choice(keys))
+        elif choice < 0.94 and page.locator("#grid").is_visible():
+            card = page.locator("#grid figure").nth(rng.randrange(16))
+            card.dispatch_event(
+                "click", {"detail": 1} | rng.choice([{}, {"ctrlKey": True}, {"shiftKey": True}])
+            )
+        elif choice < 0.97:
+            page.reload()
+        else:
+            rename(page, rng.choice(list(chips(page))), f"name {rng.randrange(3)}x")
+    page.reload(), page.locator("#grid figure").first.click(), press(page, "Alt+1")
+    cards = page.locator("#grid figure:has(.labelled)")
+    shown = dict(
+        cards.evaluate_all("all => all.map(c => [c.title, c.querySelector('b').textContent.slice(2)])")
+    )
+    labels = {k: v.replace("_unknown", "none of them") for k, v in saved(page).items() if "photos" in k}
+    assert labels == shown

@@ -1,85 +1,96 @@
-// The keyboard and the mouse. Every character goes to the class field, so no word can set off a command.
+// The keyboard, the mouse and taps. Every character goes to the class field, so no word can set off a command.
 const hasKeyboard = matchMedia("(pointer: fine)").matches;
 let isErasing = false; // the field has just been emptied, and one more Delete is a slip
+
+/** Change the state and draw it. Text that was left in the class field is dropped, unless this is typing. */
+function act(change, isTyping = false) {
+  const before = [state.cursor, state.view, state.isEnlarged];
+  if (!isTyping) Object.assign(state, { typed: "", offered: 0 });
+  change();
+  draw();
+  const hasMoved = [state.cursor, state.view, state.isEnlarged].some((value, i) => value !== before[i]);
+  if (state.cursor !== null && (hasMoved || (isTyping && !state.selected.size))) framed().scrollIntoView({ block: "nearest" });
+}
 
 function refocus() {
   isErasing = false;
   if (!$("editor").open) $(hasKeyboard ? "name" : "grid").focus({ preventScroll: true });
 }
 
-function travel(direction) {
-  const step = edits.travel(direction);
-  if (!step) return;
-  const what = step.rename ? `the change to “${step.rename[0]}”` : counted(step.labels.length, "label");
-  say(`${direction < 0 ? "Undid" : "Redid"} ${what}.`);
-  const paths = new Set(step.labels?.map(([path]) => path));
-  const first = shown.findIndex((item) => paths.has(item.path));
-  const next = shown.findIndex((item, i) => i > first && given(item) === undefined);
-  if (first >= 0) move(direction < 0 || next < 0 ? first : next);
-  if (first >= 0) isFinished = direction > 0 && next < 0;
-  drawAll();
+const label = (name) => relabel(targets(), () => name);
+
+function takeOffer(index) {
+  const name = offers()[index];
+  if (name !== undefined) act(() => label(name));
+}
+
+function toggle(index) {
+  if (index !== null && !state.selected.delete(index)) state.selected.add(index);
 }
 
 const actions = {
-  accept: () => change((item) => current(item) ?? undefined),
+  accept: () => relabel(targets(), current),
   none: () => label(data.none),
-  clear: () => change((item) => (given(item) === undefined ? undefined : null)),
-  all: () => select(between(pageStart(), pageEnd() - 1)),
-  previous: () => move(pageStart() - PER_PAGE),
-  next: () => move(pageStart() + PER_PAGE),
-  undo: () => travel(-1),
+  clear: () => relabel(targets(), (item) => (isOpen(item) ? undefined : null)),
+  all: () => (state.selected = new Set(state.selected.size === state.view.items.length ? [] : state.view.items.keys())),
+  previous: () => move((state.page - 1) * PER_PAGE),
+  next: () => move((state.page + 1) * PER_PAGE),
+  undo: () => (state.drafts.size ? state.drafts.clear() : travel(-1)),
   redo: () => travel(1),
+  merge: () => rename(...lookAlikes()),
+  recover() {
+    const { keys, labels } = edits.lacking();
+    edit({ labels });
+    edits.leaveOut(keys);
+  },
+  discard: () => edits.leaveOut(edits.lacking().keys),
   enlarge() {
-    setEnlarged($("large").hidden);
-    selected.clear();
-    const wasFinished = isFinished;
-    move(cursor);
-    isFinished = wasFinished;
-    draw();
+    state.isEnlarged = !state.isEnlarged && state.view.items.length > 0;
+    state.selected.clear();
   },
   edit() {
-    say("");
+    state.message = "";
     $("editor").showModal();
-    drawEditor();
   },
   save() {
+    if (!edits.changes().size && !edits.saves) return (state.message = "There is nothing to save yet.");
     const href = URL.createObjectURL(new Blob([edits.save()], { type: "text/csv" }));
-    element("a", { href, download: data.download }).click();
-    drawSaving();
+    element("a", { href, download: edits.file }).click();
+    requestAnimationFrame(() => $("saved").scrollIntoView({ block: "nearest" }));
   },
 };
 
-function toggle() {
-  select(selected.delete(cursor) ? selected : [...selected, cursor]);
-}
-
 /** What a key does while the class field holds text, if anything beside editing it. */
 function typingCommand({ key }) {
-  if (key === "ArrowDown" || key === "ArrowUp") return () => drawOffers(offered + (key === "ArrowDown" ? 1 : -1));
-  if (key === "Escape") return () => takeOffer(-1);
-  const longer = offers.findIndex((name, i) => i > offered && edits.classes.includes(name));
-  return key === "Tab" && longer >= 0 ? () => drawOffers(longer) : undefined;
+  const names = offers();
+  const offer = (index) => () => act(() => (state.offered = Math.max(0, Math.min(index, names.length - 1))), true);
+  if (key === "ArrowDown" || key === "ArrowUp") return offer(state.offered + (key === "ArrowDown" ? 1 : -1));
+  if (key === "Escape") return () => act(() => {});
+  const longer = names.findIndex((name, i) => i > state.offered && edits.classes.includes(name));
+  return key === "Tab" && longer >= 0 ? offer(longer) : undefined;
 }
 
-/** What a key does while the class field is empty. */
+/** The change that a key makes while the class field is empty. */
 function command(event) {
   const { key, shiftKey } = event;
   if (event.getModifierState("AltGraph")) return undefined;
   if (event.ctrlKey || event.metaKey) {
-    return { a: actions.all, y: actions.redo, z: shiftKey ? actions.redo : actions.undo }[key.toLowerCase()];
+    const all = $("editor").open ? undefined : actions.all;
+    return { a: all, y: actions.redo, z: shiftKey ? actions.redo : actions.undo }[key.toLowerCase()];
   }
+  if ($("editor").open) return undefined;
   if (event.altKey) {
     const name = [data.none, ...edits.classes][event.code.match(/^Digit(\d)$/)?.[1]];
-    return name === undefined ? undefined : () => label(name);
+    return name === undefined ? undefined : event.repeat ? () => {} : () => label(name);
   }
-  const row = $("grid").hidden ? 1 : getComputedStyle($("grid")).gridTemplateColumns.split(" ").length;
+  const row = state.isEnlarged ? 1 : getComputedStyle($("grid")).gridTemplateColumns.split(" ").length;
   const step = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -row, ArrowDown: row }[key];
-  if (step) return () => move(isFinished && step < 0 ? cursor : cursor + step, shiftKey);
+  if (step) return () => move(state.cursor === null ? state.anchor : state.cursor + step, shiftKey);
   return {
     Enter: event.repeat ? () => {} : actions.accept,
-    " ": shiftKey ? toggle : actions.enlarge,
+    " ": shiftKey ? () => toggle(state.cursor) : actions.enlarge,
     Delete: isErasing || event.repeat ? undefined : actions.clear,
-    Escape: () => ($("large").hidden ? select([]) : actions.enlarge()),
+    Escape: () => (state.isEnlarged ? actions.enlarge() : state.selected.clear()),
     PageUp: actions.previous,
     PageDown: actions.next,
   }[key];
@@ -88,80 +99,75 @@ function command(event) {
 document.addEventListener("keydown", (event) => {
   const { key, target } = event;
   const hasControl = event.ctrlKey || event.metaKey;
-  let action;
-  if (hasControl && !event.altKey && key.toLowerCase() === "s") action = actions.save;
-  else if ($("editor").open || event.isComposing) return;
-  else if (target.matches("button, summary, select") && (key === "Enter" || key === " ")) return;
-  else if (target.matches("select") && key.length > 1) return;
-  else action = $("name").value ? typingCommand(event) : command(event);
+  const isOwnKey = target.matches("select") || (target.matches("button, summary") && (key === "Enter" || key === " "));
+  if (event.isComposing || (isOwnKey && !hasControl)) return;
+  const isSave = hasControl && !event.altKey && key.toLowerCase() === "s";
+  const change = isSave ? actions.save : state.typed ? undefined : command(event);
+  const action = change ? () => act(change) : state.typed ? typingCommand(event) : undefined;
   if (action) {
     event.preventDefault();
     isErasing = false;
     action();
-  } else if (key.length === 1 && !hasControl) $("name").focus({ preventScroll: true });
+  } else if (key.length === 1 && !hasControl && !$("editor").open) $("name").focus({ preventScroll: true });
 });
 
 $("name").oninput = () => {
   isErasing = true;
-  updateOffers();
+  act(() => Object.assign(state, { typed: $("name").value, offered: 0 }), true);
 };
 $("naming").onsubmit = (event) => {
   event.preventDefault();
-  takeOffer(offered);
+  takeOffer(state.offered);
   refocus();
 };
-for (const button of document.querySelectorAll("[data-action]")) button.onclick = actions[button.dataset.action];
+for (const button of document.querySelectorAll("[data-action]")) button.onclick = () => act(actions[button.dataset.action]);
+
+// The second half of a double click would land on the next image or class.
+const REPEATABLE = "#grid, input, code, [data-action=undo], #redo, .paging";
+const ignoreSecondClick = (event) => event.detail > 1 && !event.target.closest(REPEATABLE) && (event.preventDefault(), event.stopPropagation());
+document.addEventListener("click", ignoreSecondClick, true);
 // A clicked button would keep the focus, and with it Enter and Space.
 document.addEventListener("click", (event) => {
   const isControl = event.composedPath().some((each) => each.matches?.("button, summary, #grid, #offers"));
   if (event.detail && isControl) refocus();
 });
-$("editor").onclose = refocus;
+
+$("editor").onclose = () => {
+  act(() => [...state.drafts.keys()].forEach(confirmDraft));
+  refocus();
+};
 $("grid").onclick = (event) => {
   const card = event.target.closest("figure");
   if (!card) return;
-  const [index, adds] = [Number(card.id.slice("image-".length)), event.ctrlKey || event.metaKey];
-  selected = new Set(adds ? (index === cursor ? selected : targets()) : []);
-  move(index, event.shiftKey);
-  if (adds) toggle();
+  const [index, adds] = [Number(card.id.slice("image-".length)), event.ctrlKey || event.metaKey || !hasKeyboard];
+  act(() => {
+    // The frame joins a selection only if the user put it there, and can still see it.
+    state.selected = new Set(adds && (state.selected.size || (state.isPicked && index !== state.cursor)) ? targets() : []);
+    move(index, event.shiftKey);
+    if (adds) toggle(index);
+    state.isPicked = !adds;
+  });
 };
-$("grid").ondblclick = actions.enlarge;
+$("grid").ondblclick = () => hasKeyboard && act(actions.enlarge);
+// The list keeps the focus while it is typed into.
+$("filter").onpointerdown = $("filter").onkeydown = ({ type }) => ($("filter").isTyped = type === "keydown");
 $("filter").onchange = () => {
-  show(views().find(({ key }) => key === $("filter").value) ?? view);
-  refocus();
+  act(() => show(views().find(({ key }) => key === $("filter").value)));
+  if (!$("filter").isTyped) refocus();
 };
-for (const button of document.querySelectorAll("[data-view]")) {
-  button.onclick = () => show(views().find(({ key }) => key === button.dataset.view) ?? views()[0]);
-}
-// A cell of the confusion matrix names a true class and a given one by their positions, and a heading one.
-for (const button of document.querySelectorAll("[data-true], [data-given]")) {
-  const [truth, taken] = [data.matrix[button.dataset.true], data.matrix[button.dataset.given]];
-  const items = () => data.items.filter((item) => item.truth != null && (truth ?? item.truth) === item.truth && (taken ?? item.label) === item.label);
-  const title = truth === undefined ? `Taken for ${taken}` : taken === undefined ? `True ${truth}` : `${truth} taken for ${taken}`;
-  button.onclick = () => show({ key: "cell", title, items: items() });
-}
-
-const abandoned = edits.abandoned();
-function settleAbandoned(isWanted) {
-  if (isWanted) edits.add({ labels: abandoned.labels });
-  for (const key of abandoned.keys) localStorage.removeItem(key);
-  $("abandoned").hidden = true;
-  drawAll();
-}
-$("abandoned-count").textContent = counted(abandoned.labels.length, "label");
-$("abandoned").hidden = false;
-$("recover").onclick = () => settleAbandoned(true);
-$("discard").onclick = () => settleAbandoned(false);
-if (!abandoned.labels.length) settleAbandoned(false);
 
 // The toolbar stays in sight, and images must not scroll under it.
-new ResizeObserver(() => document.body.style.setProperty("--tools", `${$("tools").offsetHeight}px`)).observe($("tools"));
+new ResizeObserver(() => document.body.style.setProperty("--height", `${$("tools").offsetHeight}px`)).observe($("tools"));
+addEventListener("resize", drawClasses);
 // The same page in another tab.
-addEventListener("storage", (event) => event.key === edits.key && (edits.load(), drawAll()));
-addEventListener("beforeunload", (event) => edits.isStored || !edits.unsaved().length || event.preventDefault());
+addEventListener("storage", (event) => event.key === edits.key && (edits.load(), draw()));
+addEventListener("beforeunload", (event) => edits.isStored || !edits.changes().size || event.preventDefault());
 
+$("truth").open = data.classes.length <= 12 && matchMedia("(min-width: 601px) and (min-height: 501px)").matches;
+edits.forgetHeld();
 // After a reload, go on from the first image without a label.
-cursor = anchor = Math.max(0, shown.findIndex((item) => given(item) === undefined));
-isFinished = shown.every((item) => given(item) !== undefined);
-drawAll();
+if (data.items.length) goOnFrom(0);
+else move(0);
+state.message = "";
+draw();
 refocus();

@@ -9,11 +9,10 @@
 class Edits {
   static PREFIX = "cnaps-labels-";
 
-  /** `data.earlier` has [path, label, whether a label file lists it] for each label from before this page. */
+  /** `data.earlier` has [path, label] for each label from before this page. */
   constructor(data) {
     Object.assign(this, { data, key: Edits.PREFIX + data.id, isStored: true });
-    this.earlier = new Map(data.earlier.map(([path, label]) => [path, label]));
-    this.listed = data.earlier.filter(([, , isListed]) => isListed).map(([path]) => path);
+    this.earlier = new Map(data.earlier);
     this.load();
   }
 
@@ -31,6 +30,7 @@ class Edits {
     this.steps = stored.steps ?? [];
     this.done = stored.done ?? 0;
     this.saved = new Map(stored.saved);
+    this.saves = stored.saves ?? 0;
     this.replay();
   }
 
@@ -90,9 +90,14 @@ class Edits {
     return paths.filter((path) => now.get(path) !== this.saved.get(path)).map((path) => [path, now.get(path) ?? null]);
   }
 
+  /** Each download has a name of its own, or the browser would rename it. */
+  get file() {
+    return `${this.data.download}${this.saves > 1 ? `-${this.saves}` : ""}.csv`;
+  }
+
   store() {
-    const { steps, done } = this;
-    const state = { steps, done, saved: [...this.saved], unsaved: this.unsaved(), page: location.pathname };
+    const { steps, done, saves } = this;
+    const state = { steps, done, saves, saved: [...this.saved], unsaved: this.unsaved(), page: location.pathname, pile: this.data.pile };
     try {
       localStorage.setItem(this.key, JSON.stringify(state));
       this.isStored = true;
@@ -101,24 +106,40 @@ class Edits {
     }
   }
 
-  /** The storage keys of the pages that this one replaced, and the labels of theirs that no file has. */
-  abandoned() {
-    const keys = this.isStored ? Object.keys(localStorage) : [];
-    const pages = keys
-      .filter((key) => key.startsWith(Edits.PREFIX) && key !== this.key)
-      .map((key) => [key, this.read(key)])
-      .filter(([, stored]) => stored.page === location.pathname);
-    const isLacking = ([path, label]) => label !== null && label !== this.earlier.get(path) && !this.given.has(path);
-    return { keys: pages.map(([key]) => key), labels: pages.flatMap(([, stored]) => stored.unsaved).filter(isLacking) };
+  /** The other pages of this pile or this file name: each one's key, and its labels that no file here has. */
+  others() {
+    const keys = this.isStored ? Object.keys(localStorage).filter((key) => key.startsWith(Edits.PREFIX) && key !== this.key) : [];
+    const isLacking = ([path, label]) => label !== null && label !== this.earlier.get(path);
+    return keys
+      .map((key) => ({ key, ...this.read(key) }))
+      .filter(({ page, pile }) => page === location.pathname || pile === this.data.pile)
+      .map((other) => ({ ...other, labels: [...new Map([...other.saved, ...other.unsaved])].filter(isLacking) }));
   }
 
-  /** Every label of the label files and every change, escaped as in all CSV files that cnaps writes. */
+  /** A download may fail unseen, so a page's edits stay until a later page was made from them. */
+  forgetHeld() {
+    for (const { key, labels } of this.others()) if (!labels.length) localStorage.removeItem(key);
+  }
+
+  /** Their labels that are to be offered here, and those pages' keys. */
+  lacking() {
+    const pages = this.others().filter(({ isLeftOut }) => !isLeftOut);
+    const labels = [...new Map(pages.flatMap((page) => page.labels))].filter(([path]) => !this.given.has(path));
+    return { keys: pages.map(({ key }) => key), labels };
+  }
+
+  /** Stop offering them. Their own pages still have them. */
+  leaveOut(keys) {
+    for (const key of keys) localStorage.setItem(key, JSON.stringify({ ...this.read(key), isLeftOut: true }));
+  }
+
+  /** Every change, escaped as in all CSV files that cnaps writes. */
   save() {
     this.saved = this.changes();
+    this.saves++;
     this.store();
     const cell = (text) => `"${text.replace(/^[=+\-@\t\r]/, "'$&").replaceAll('"', '""')}"`;
-    const labels = new Map([...this.listed.map((path) => [path, this.earlier.get(path)]), ...this.saved]);
-    const rows = [...labels].map((row) => row.map(cell).join(",") + "\r\n");
+    const rows = [...this.saved].map((row) => row.map(cell).join(",") + "\r\n");
     const escape = (surrogate) => "\\u" + surrogate.charCodeAt(0).toString(16);
     const text = "path,label\r\n" + rows.join("").replace(/\p{Surrogate}/gu, escape);
     return /^[\0-\x7f]*$/.test(text) ? text : "\ufeff" + text;
