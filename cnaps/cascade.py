@@ -172,15 +172,16 @@ def margins(logits: Tensor) -> Tensor:
 
 
 def keeps_every_class(small: HeldOut, full: HeldOut) -> bool:
-    """Whether the small pass finds over half as many of each rare class's examples as the full one.
+    """Whether the small pass finds over half as many of each class's examples as the full one.
 
-    A class that it can't see passes for another, and a few examples don't show by how large a margin.
+    A class that it can't see passes for another, and a few examples don't show by how large a margin. In a
+    class that isn't rare, one or two lost examples are taken for chance.
     """
     early, late = (
         each.columns[each.logits.argmax(1) == each.columns].bincount(minlength=len(each.shots))
         for each in (small, full)
     )
-    return bool((2 * early > late)[full.shots < _FEW_SHOTS].all())
+    return bool((2 * early > late)[(full.shots < _FEW_SHOTS) | (late - early > 2)].all())
 
 
 def safe_margin(small: HeldOut, full: HeldOut) -> float:

@@ -297,8 +297,8 @@ class Embedder(nn.Module):
 
     def _pictures(self, images: Tensor) -> Tensor:
         """Images of many channels [N, 3, P·S, S] as their pictures [N·P, 3, S, S]."""
-        count, (height, side) = self.preprocessing.pictures, map(int, images.shape[2:])
-        if count == 1 or height == side:
+        count, side = self.preprocessing.pictures, int(images.shape[-1])
+        if count == 1 or images.shape[2] == side:
             return images
         return images.reshape(-1, 3, count, side, side).transpose(1, 2).reshape(-1, 3, side, side)
 

@@ -148,7 +148,7 @@ def test_every_form_of_the_same_images_agrees(model, classifier, tmp_path, side)
         (SUPPORT, [0, 1, 0, 1, 0, "a"], "all integers or all strings"),
         (SUPPORT, torch.tensor(LABELS) + 0.5, "an integer or a string"),
         (SUPPORT, torch.tensor(1), r"shape \[N\]"),
-        (SUPPORT, np.eye(6, dtype=int), r"shape \[N\]"),
+        (SUPPORT, np.ones((6, 6), dtype=int), r"shape \[N\]"),
         (SUPPORT, "abcabc", "a list, an array or a tensor"),
         (SUPPORT[:2], {"cat", "dog"}, "not set"),
         ({"cat.png", "dog.png"}, [0, 1], "not set"),

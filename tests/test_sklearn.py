@@ -13,7 +13,8 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
-from cnaps import CNAPs, FilmResNet
+from cnaps import CNAPs
+from cnaps.embedder import Embedder
 from cnaps.sklearn import FewShotClassifier
 
 
@@ -30,8 +31,8 @@ def test_scikit_learns_own_checks_on_features():
 
 
 def test_each_image_is_embedded_once_for_all_folds_and_settings(data, monkeypatch):
-    counts, pool = [], FilmResNet.pool
-    monkeypatch.setattr(FilmResNet, "pool", lambda self, maps: counts.append(len(maps)) or pool(self, maps))
+    counts, run = [], Embedder._run  # noqa: SLF001
+    monkeypatch.setattr(Embedder, "_run", lambda *given: counts.append(len(given[-1])) or run(*given))
     assert cross_val_score(FewShotClassifier("resnet18"), *data, cv=3).mean() > 0.8
     search = GridSearchCV(FewShotClassifier("resnet18"), {"seed": [0, 1]}, cv=2, scoring="neg_log_loss")
     assert -1 < search.fit(*data).best_score_ < 0

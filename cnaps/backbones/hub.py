@@ -57,7 +57,7 @@ def copies(name: str, revision: str | None, needs_processor: bool) -> Iterator[F
         if not (config := find(CONFIG)):
             raise FileNotFoundError(f"there is no such repository, or it has no {CONFIG}")
         is_timm = "model_type" not in read_settings(config)  # whose config holds the preprocessing
-        processor = None if is_timm else (find(WHOLE_PROCESSOR), find(PROCESSOR))[1]
+        processor = None if is_timm else (find(PROCESSOR), find(WHOLE_PROCESSOR))[0]
         if not (weights := find_weights(find)):
             raise FileNotFoundError(f"it has no {WEIGHTS}")
         if len({file.parent for file in (config, processor or config, *weights)}) > 1:

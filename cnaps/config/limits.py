@@ -13,6 +13,7 @@ LIMITS: dict[str, tuple[int, int]] = {
     "image_size": (1, 1024),
     "image_sizes": (1, 1024),
     "frozen_size": (1, 1024),
+    "channels": (0, 1000),
     "way": (1, 100_000),
     "max_way": (1, 100_000),
     "shot": (0, 1_000_000),

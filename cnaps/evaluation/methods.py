@@ -173,7 +173,9 @@ def _contents(method: Any) -> list[Tensor | str]:
         own = [item for item in method.state_dict().items() if not item[0].startswith("backbone.")]
         parts = attrgetter("adaptation", "norm", "amounts")(method.architecture)
         settings = (*parts, method.preprocessing, method.calibration, method.noise)
-        classes = [f"{type(part).__name__}{_settings(vars(part))}" for part in method.children()]
+        # The backbone has its identity, and attributes that appear only once it has run.
+        others = (part for part in method.children() if part is not method.backbone)
+        classes = [f"{type(part).__name__}{_settings(vars(part))}" for part in others]
         texts = [type(method).__name__, identity(method.backbone), method.precision, repr(settings), *classes]
         return [*texts, *chain.from_iterable(own)]
     if isinstance(method, partial):

@@ -55,8 +55,20 @@ def table():
 @pytest.fixture
 def embedded(monkeypatch):
     """The size of each batch that has gone through a backbone."""
-    sizes, forward = [], Embedder.forward
-    monkeypatch.setattr(
-        Embedder, "forward", lambda self, images: sizes.append(len(images)) or forward(self, images)
-    )
+    sizes, running = [], []
+
+    def counting(method, position):
+        def counted(*arguments):
+            # A run may call forward, in torch or for an export, and counts once.
+            sizes.extend([] if running else [len(arguments[position])])
+            running.append(method)
+            try:
+                return method(*arguments)
+            finally:
+                running.pop()
+
+        return counted
+
+    monkeypatch.setattr(Embedder, "forward", counting(Embedder.forward, 1))
+    monkeypatch.setattr(Embedder, "_run", counting(Embedder._run, 3))  # noqa: SLF001
     return sizes

@@ -236,8 +236,10 @@ def test_three_rounds_on_real_photos_end_with_every_label_as_given(cnaps, visit,
     monkeypatch.setenv("HF_HUB_CACHE", HF_HUB_CACHE)
     given, line = {}, "suggest --query pile --model resnet18 --count 8 --heat_maps 0 --gallery page.html"
     cnaps(line)
+    keyed = []  # the classes, in the order of their keys
     for number in range(3):
         page = visit()
+        assert page.locator("#classes bdi").all_text_contents() == keyed
         for index, path in enumerate(paths(page)):
             if index == 2:
                 name_class(page, "a slip")
@@ -250,7 +252,7 @@ def test_three_rounds_on_real_photos_end_with_every_label_as_given(cnaps, visit,
             old = next(iter(given.values()))
             rename(page, old, "renamed")
             given, truth = ({k: "renamed" if v == old else v for k, v in d.items()} for d in (given, truth))
-        labels = saved(page)
+        labels, keyed = saved(page), page.locator("#classes bdi").all_text_contents()
         assert labels.items() <= given.items() and len(labels) >= 8
         more, rest = (
             each.removeprefix("cnaps ") for each in page.locator("#commands code").all_text_contents()

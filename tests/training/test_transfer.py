@@ -47,7 +47,8 @@ def test_the_command_and_python_train_film_and_then_the_priors_and_resume(
 ):
     monkeypatch.setattr(Watcher, "moved", [])
     model = train_transfer(tiny_resnet, domains, tmp_path / "whole", callbacks=("Watcher",), **SMALL)
-    assert Watcher.moved == [{"feature_adaptation_network"}] * 3 + [{"head"}] + [{"head", "set_encoder"}] * 2
+    film = {"feature_adaptation_network"}  # it moves once more between the stages, to its share
+    assert Watcher.moved == [film] * 3 + [film | {"head"}] + [{"head", "set_encoder"}] * 2
     assert model.architecture.amounts == (0, 1) and model.calibration.log_temperature != 0
 
     run = tmp_path / "broken"

@@ -9,8 +9,7 @@ function drawClasses() {
       return element("button", properties, ...key, element("bdi", {}, name), " ", element("small", {}, size));
     }),
   );
-  const { scrollHeight, clientHeight, scrollWidth, clientWidth } = $("classes");
-  $("more-classes").hidden = scrollHeight <= clientHeight + 1 && scrollWidth <= clientWidth + 1;
+  drawScrollCue();
   $("more-classes").textContent = `scroll for all ${count(sizes.length)}`;
   const pair = lookAlikes();
   $("alike").hidden = !pair;
@@ -18,6 +17,14 @@ function drawClasses() {
   drawOffers();
   drawEditor(sizes);
 }
+
+function drawScrollCue() {
+  const { scrollHeight, clientHeight, scrollWidth, clientWidth } = $("classes");
+  $("more-classes").hidden = scrollHeight <= clientHeight + 1 && scrollWidth <= clientWidth + 1;
+}
+
+// The room for the buttons changes with the window, and with whatever is drawn beside them.
+new ResizeObserver(() => requestAnimationFrame(drawScrollCue)).observe($("classes"));
 
 function drawOffers() {
   if ($("name").value !== state.typed) $("name").value = state.typed;

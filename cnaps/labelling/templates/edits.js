@@ -8,11 +8,15 @@
  */
 class Edits {
   static PREFIX = "cnaps-labels-";
+  static ORDER = "cnaps-order-";
 
   /** `data.earlier` has [path, label] for each label from before this page. */
   constructor(data) {
     Object.assign(this, { data, key: Edits.PREFIX + data.id, isStored: true });
     this.earlier = new Map(data.earlier);
+    // The classes keep the order that the user gave them, and so their keys, from round to round.
+    const keyed = this.read(Edits.ORDER + data.pile).classes ?? [];
+    this.order = [...new Set([...keyed.filter((name) => data.classes.includes(name)), ...data.classes])];
     this.load();
   }
 
@@ -38,7 +42,7 @@ class Edits {
     this.given = new Map(); // the labels from this page, by path
     this.before = new Map(this.earlier); // the earlier labels, under their classes' present names
     this.renames = [];
-    this.classes = [...this.data.classes];
+    this.classes = [...this.order];
     for (const step of this.steps.slice(0, this.done)) this.apply(step);
   }
 
@@ -100,6 +104,7 @@ class Edits {
     const state = { steps, done, saves, saved: [...this.saved], unsaved: this.unsaved(), page: location.pathname, pile: this.data.pile };
     try {
       localStorage.setItem(this.key, JSON.stringify(state));
+      localStorage.setItem(Edits.ORDER + this.data.pile, JSON.stringify({ classes: this.classes }));
       this.isStored = true;
     } catch {
       this.isStored = false;

@@ -90,8 +90,9 @@ function told(step) {
 }
 
 function edit(step) {
+  const before = edits.classes.length;
   edits.add(step);
-  state.message = `${told(step)}.`;
+  state.message = `${told(step)}${edits.classes.length > before ? ", a new class" : ""}.`;
 }
 
 /** Give the images at these positions what `labelOf` returns, and go on to the next one without a label. */
@@ -147,7 +148,7 @@ function existing(name, among = edits.classes) {
 function offers() {
   const name = tidy(state.typed);
   const same = existing(name);
-  const longer = edits.classes.filter((known) => known !== same && folded(known).startsWith(folded(name)));
+  const longer = edits.classes.filter((known) => known !== same && ` ${folded(known)}`.includes(` ${folded(name)}`));
   const isNew = same === undefined || (tidy(same) !== name && same !== data.none);
   return !name ? [] : [...(same === undefined ? [] : [same]), ...(isNew ? [name] : []), ...longer].slice(0, MAX_OFFERS);
 }

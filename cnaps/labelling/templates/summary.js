@@ -10,7 +10,7 @@ function drawSummary() {
   const size = (key) => views().find((view) => view.key === key)?.items.length ?? 0;
   const figures = [
     ...(total ? [[`${(100 - (100 * mistakes) / total).toFixed(1)}%`, `right, of ${count(total)}`], [count(mistakes), "wrong", "wrong"]] : []),
-    ...[[size("unknown"), "unknown", "unknown"], [size("suspects"), "look mislabelled", "suspects"]].filter(([n]) => n),
+    ...[[size("unknown"), "may be of no class", "unknown"], [size("suspects"), "look mislabelled", "suspects"]].filter(([n]) => n),
   ];
   fill($("figures"), figures, () => figures.map(summaryFigure));
   $("truth").hidden = !total;
