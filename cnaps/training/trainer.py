@@ -123,8 +123,7 @@ def train(
 
 def _train(run: RunState, repairs: list[str], workers: int) -> None:
     model, own_cache = run.model, run.model.cache
-    if run.recipe.cache_gb:
-        model.cache = FeatureCache(int(run.recipe.cache_gb * 1e9))
+    _empty_cache(run)
     try:
         run.tell("on_start")
         if not run.step:
@@ -148,6 +147,12 @@ def _train(run: RunState, repairs: list[str], workers: int) -> None:
         model.eval().cache = own_cache
 
 
+def _empty_cache(run: RunState) -> None:
+    """A feature's last digits depend on its batch, so a resumed run must end from a whole one's cache."""
+    if run.recipe.cache_gb:
+        run.model.cache = FeatureCache(int(run.recipe.cache_gb * 1e9))
+
+
 def _train_stage(run: RunState, stage: Stage, workers: int) -> None:
     recipe, progress, end = run.recipe, run.checkpoint.progress, stage.steps.stop
     stage.begin()
@@ -163,6 +168,7 @@ def _train_stage(run: RunState, stage: Stage, workers: int) -> None:
                 check.after_step(run.step, entry["loss"])
                 run.tell("on_step", entry)
                 if run.step == end:
+                    _empty_cache(run)
                     stage.end()
                 if run.step % recipe.validate_every == 0 and run.step < run.steps:
                     _validate(run)
