@@ -227,10 +227,12 @@ class CNAPs(Weights):
         return sampled_logits(task, query, samples, seed)
 
     @torch.no_grad()
+    @without_autocast()
     def embed(self, images: Images) -> Tensor:
         """The frozen backbone's final features [N, width] of N images. Raises `ValueError` for none."""
         return self.frozen_embedder().embed(images, self.backbone.width)
 
+    @without_autocast()
     def suggest(self, pile: Images, count: int) -> list[int]:
         """Pick the images of an unlabelled pile to label first: those that best stand for the rest.
 

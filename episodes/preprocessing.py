@@ -72,7 +72,9 @@ class Preprocessing:
         return normalised * std + mean
 
     def _statistics(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        return like.new_tensor(self.mean)[:, None, None], like.new_tensor(self.std)[:, None, None]
+        both = torch.tensor([self.mean, self.std], dtype=like.dtype)[:, :, None, None]
+        both = both.to(like.device, non_blocking=like.is_cuda)  # a plain copy would wait for the GPU's queue
+        return both[0], both[1]
 
 
 # A bicubic or Lanczos resize rings past 0 and 1 at sharp edges, by a share of the image's contrast: the first

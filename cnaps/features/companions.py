@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cnaps.backbones.base import Backbone
+from cnaps.compute.chunks import sent
 from cnaps.features.views import read_stage, triangles
 from episodes.preprocessing import Preprocessing
 
@@ -15,7 +16,8 @@ def companion_pass(companion: Backbone, images: Tensor, given: Preprocessing) ->
     with torch.autocast(images.device.type, enabled=False):
         # ONNX and MPS may lack an antialiased resize. Weights on the left are never rounded to int8.
         rows, columns = (
-            triangles(side, size, max(size / side, 1)).to(images) for side in map(int, images.shape[2:])
+            sent(triangles(side, size, max(size / side, 1)).to(images.dtype), images.device)
+            for side in map(int, images.shape[2:])
         )
         resized = own.normalise(given.restore((columns @ (rows @ images).transpose(2, 3)).transpose(2, 3)))
     outputs, views = [companion.stem(resized)], []

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from cnaps.backbones.base import Backbone
+from cnaps.compute.chunks import sent
 
 GRID = 3
 
@@ -71,7 +72,7 @@ def read_stage(backbone: Backbone, stage: int, activations: Tensor, dtype: torch
 
 def grid_cells(maps: Tensor) -> Tensor:
     """Weights [9, H·W] that average maps [N, C, H, W] over the cells of a 3×3 grid."""
-    rows, columns = (triangles(int(side), GRID).to(maps.device) for side in maps.shape[2:])
+    rows, columns = (sent(triangles(int(side), GRID), maps.device) for side in maps.shape[2:])
     return (rows[:, None, :, None] * columns[None, :, None, :]).reshape(GRID**2, -1)
 
 

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from functools import cache
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ def real_device():
 @pytest.fixture
 def device(real_device, monkeypatch):
     if not real_device:
-        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+        monkeypatch.setattr(torch.backends.mps, "is_available", cache(lambda: True))  # as torch's own is
         for name in ("get_rng_state", "set_rng_state", "manual_seed"):
             monkeypatch.setattr(torch.mps, name, lambda *_: None)
     return real_device or "mps"

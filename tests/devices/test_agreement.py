@@ -59,7 +59,6 @@ PATHS = {
 
 
 def agree(got, expected, tolerance=0.02):
-    """CUDA convolves in TF32, which keeps three digits."""
     torch.testing.assert_close(got, expected, atol=tolerance, rtol=tolerance)
 
 
