@@ -34,8 +34,8 @@ _LEAST_MARGIN, _CAUTION = 1.0, 0.5
 _LEAST_PRECISION = 0.95
 # Only the full network calls an image unknown, so the most novel go on to it.
 _NOVEL_SHARE = 0.05
-# The share of a full pass that an exit must save for each query.
-_LEAST_SAVING = 0.1
+# Shares of a full pass: what an exit must save for each query, and what companions add to a small pass.
+_LEAST_SAVING, _COMPANIONS_COST = 0.1, 0.14
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ class EarlyExit:
             return None
         least_margin = safe_margin(small.held_out, full.held_out)
         stopping = (margins(small.held_out.log_probs) > least_margin).double().mean()
-        if stopping < full.task.embedder.frozen.exit_scale**2 + _LEAST_SAVING:
+        backbone = full.task.embedder.frozen
+        if stopping < backbone.exit_scale**2 + _COMPANIONS_COST * bool(backbone.companions) + _LEAST_SAVING:
             return None
         pooled = (replace(each.held_out, example_columns=None) for each in (small, full))
         own, usual = (each.unknown_threshold(_NOVEL_SHARE) for each in pooled)

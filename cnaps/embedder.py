@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -248,9 +248,8 @@ class Embedder(nn.Module):
         if (frozen.is_tiny and not is_needed) or any(each._forward_hooks for each in self.backbone.modules()):
             return None
         shapes = images.shape[1:], self.side, [(name, each.shape) for name, each in values.items()]
-        key = repr(
-            (identity(frozen), frozen.is_fast, self.preprocessing.mean, self.preprocessing.std, shapes)
-        )
+        weights, is_lasting = self._weights
+        key = repr((weights, frozen.is_fast, self.preprocessing.mean, self.preprocessing.std, shapes))
 
         def export() -> bytes:
             examples = torch.randn(
@@ -261,7 +260,12 @@ class Embedder(nn.Module):
             return runtime.quantised(graph) if frozen.is_fast else graph
 
         pixels = math.inf if is_needed else job * images.shape[2:].numel()
-        return graphs.find(key, pixels, is_as_published(frozen), export)
+        return graphs.find(key, pixels, is_lasting, export)
+
+    @cached_property
+    def _weights(self) -> tuple[str, bool]:
+        """Their digest, and whether they are the published ones. That is too slow to find for each chunk."""
+        return identity(self.frozen), is_as_published(self.frozen)
 
     def _through_cache(
         self, cache: FeatureCache, fingerprint: str, pixels: Pixels, width: int | None, positions: Tensor

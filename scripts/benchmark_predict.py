@@ -1,8 +1,9 @@
-"""Time whole `cnaps predict` commands beside a tuned and a plain script. Run it on an idle machine.
+"""Time whole commands beside a tuned and a plain script, and the calls in Python. Run it on an idle machine.
 
-python -m scripts.benchmark_predict CLASS_FOLDERS WORK
+python -m scripts.benchmark_predict CLASS_FOLDERS WORK [--original CHECKOUT]
 
 CLASS_FOLDERS has at least 10 classes of 30 small images. WORK keeps the inputs and each finished run.
+CHECKOUT is a clone of cambridge-mlg/cnaps.
 """
 
 import argparse
@@ -11,13 +12,15 @@ import shutil
 import subprocess
 import sys
 import time
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 from statistics import median
 
 import numpy as np
 from PIL import Image
 
+from scripts.benchmark_calls import scaling, time_calls
+from scripts.benchmark_model import against_easyfsl, against_original
 from scripts.measure.shared import kept, print_table
 
 BACKBONE = "facebook/dinov2-small"
@@ -84,6 +87,10 @@ class Bench:
             self.predict("--support", examples, "--query", photo, *flags) for flags in (["--fast"], saved)
         ]  # type: ignore[misc]
 
+    def suggest(self, examples: Path, photos: Path) -> float:
+        page = "--overwrite", "--gallery", self.work / "page.html"
+        return self.seconds("-m", "cnaps", "suggest", "--support", examples, "--query", photos, *page)
+
     def one_photo(self) -> list[float]:
         saved = self.predict("--classifier", self.work / "saved.safetensors", "--query", self.inputs(1)[1])
         return [saved, self.seconds("-c", "import torch")]
@@ -96,6 +103,7 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--original", type=Path)
     given, rows = parser.parse_args(), []
     bench, times, turns = Bench(given.source, given.work), given.work / "times", range(given.repeats)
     print(
@@ -107,9 +115,20 @@ def main() -> None:
     print(f"One photo from a saved classifier: {ours:.2f} s, {ours / torch:.2f} times the import of torch\n")
     for job in given.jobs:
         inputs = bench.inputs(*JOBS[job])
-        runs = [[kept(times / f"{job} {m} {i}", bench.run, m, *inputs) for m in given.methods] for i in turns]
-        rows.append([job, *(f"{median(each):.1f} s" for each in zip(*runs, strict=True))])
+        runs: dict[str, list[float]] = {method: [] for method in given.methods}
+        for turn, method in product(turns, runs):
+            if method != "plain" or not turn:  # it takes longer than the others together
+                runs[method].append(kept(times / f"{job} {method} {turn}", bench.run, method, *inputs))
+        rows.append([job, *(f"{median(each):.1f} s" for each in runs.values())])
     print_table(["work", *given.methods], rows)
+
+    inputs = bench.inputs(*JOBS["small"])
+    print(f"`cnaps suggest` on the small job: {kept(times / 'suggest', bench.suggest, *inputs):.1f} s\n")
+    print_table(["call", "time"], kept(times / "calls", time_calls, *inputs))
+    print_table(["`resnet18`", "500", "5,000", "ratio"], kept(times / "scaling", scaling, given.source))
+    against_easyfsl(given)
+    if given.original:
+        against_original(given)
 
 
 if __name__ == "__main__":
