@@ -23,9 +23,10 @@ _IMAGES_AT_ONCE, _PAIRS_AT_ONCE = 16, 64
 
 
 def thumbnails(images: Tensor) -> Tensor:
-    """Grey [n, 48, 48], from images [n, 3, H, W]."""
+    """Grey [n, 48, 48] on the CPU, from images [n, 3, H, W]."""
     grey = images.float().mean(1, keepdim=True)
-    return F.interpolate(grey, (SIDE, SIDE), mode="bilinear", antialias=True)[:, 0]
+    grey = grey if grey.is_cuda else grey.cpu()  # MPS has no antialiased resize
+    return F.interpolate(grey, (SIDE, SIDE), mode="bilinear", antialias=True)[:, 0].cpu()
 
 
 def coarse_mismatch(grey: Tensor) -> tuple[Tensor, Tensor]:

@@ -68,7 +68,7 @@ class Support:
         else:
             parts = list(Chunks().slices(len(pixels)))
             keys = [digest(image) for part in parts for image in pixels.raw(part)]
-            small = torch.cat([thumbnails(pixels[part].cpu()) for part in parts]) if parts else None
+            small = torch.cat([thumbnails(pixels[part]) for part in parts]) if parts else None
             _name_contradictions(keys, plain, sources)
         declared = _shared_among_copies(keys, _declared(groups, len(keys)))
         return cls(pixels, plain, keys, small, declared, torch.arange(len(keys)), len(keys))

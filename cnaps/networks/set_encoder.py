@@ -53,10 +53,10 @@ class SetEncoder(Encoder):
     def forward(self, images: Batch, chunks: Chunks | None = None) -> Tensor:
         """Preprocessed images [N, 3, H, W] to `z_G` [64]."""
         chunks = (chunks or Chunks()).exact
-        height, width = images[:1].shape[2:]
-        size = min(chunks.size, max(1, _CACHED_VALUES // (SUMMARY_WIDTH * height * width)))
-        if chunks.recompute and torch.is_grad_enabled():
-            size = chunks.size  # a graph of many small parts fragments the heap
+        first, size = images[:1], chunks.size
+        # Small parts stay in a CPU's cache. They would leave a GPU idle, and fragment a recomputed graph.
+        if first.is_cpu and not (chunks.recompute and torch.is_grad_enabled()):
+            size = min(size, max(1, _CACHED_VALUES // (SUMMARY_WIDTH * first.shape[2:].numel())))
         parts: list[Callable[[], Tensor]] = [
             partial(images.__getitem__, part) for part in Chunks(size).slices(len(images))
         ]
