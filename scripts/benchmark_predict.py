@@ -88,7 +88,7 @@ class Bench:
         ]  # type: ignore[misc]
 
     def suggest(self, examples: Path, photos: Path) -> float:
-        page = "--overwrite", "--gallery", self.work / "page.html"
+        page = "--count", "20", "--overwrite", "--gallery", self.work / "page.html"
         return self.seconds("-m", "cnaps", "suggest", "--support", examples, "--query", photos, *page)
 
     def one_photo(self) -> list[float]:
