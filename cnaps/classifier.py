@@ -19,7 +19,7 @@ from cnaps.features.pixels import Pixels
 from cnaps.heat_maps import heat_maps
 from cnaps.interop.display import SHOWN, classifier_html
 from cnaps.interop.hub import HubMixin
-from cnaps.prediction import Answers, Prediction
+from cnaps.prediction import Answers, Prediction, Shares
 from cnaps.sampling import sampled_answers
 from cnaps.saving import stored_task, task_state
 from cnaps.storage import container
@@ -175,6 +175,7 @@ class Classifier(HubMixin):
         noise: Noise | None = None,
         readapt: bool = False,
         transductive: bool = False,
+        shares: Shares | None = None,
     ) -> Prediction:
         """Label images. An image's answer doesn't depend on the others, unless `transductive` is set.
 
@@ -185,6 +186,8 @@ class Classifier(HubMixin):
             noise: Replaces the classifier's Monte Carlo method for this call.
             readapt: Each noisy network also embeds the support set and gets its own head.
             transductive: Use these images as the pile, as `adapt(..., pile=images)` would.
+            shares: Each class's share or count in such a pile, if you know them. Probabilities, sets and
+                labels follow, which gains accuracy and loses some of the rare classes' recall.
 
         Returns:
             The answers for the Q images, in their order.
@@ -200,8 +203,10 @@ class Classifier(HubMixin):
             raise ValueError("transductive refinement and sampling can't be combined")
         check_limits({"samples": samples, "seed": seed})
         pixels = self.task.embedder.pixels(images, reused=readapt)
-        if not len(pixels):
-            return self.predict_features(self.directions[:0])
+        if not len(pixels) or shares is not None:  # bad shares are refused before any image is embedded
+            nothing = self.predict_features(self.directions[:0]).with_shares(shares)
+            if not len(pixels):
+                return nothing
         if transductive:
             self.task.learned("transductive refinement")  # refused before any image is embedded
             features = self.embed(pixels)
@@ -217,7 +222,8 @@ class Classifier(HubMixin):
                 )
             )
         prediction.shown = pixels.select(torch.arange(min(len(pixels), SHOWN)))
-        return prediction
+        prediction.paths = pixels.paths()
+        return prediction.with_shares(shares)
 
     @torch.no_grad()
     @without_autocast()

@@ -64,9 +64,9 @@ class EnsembleClassifier:
 
     def predict(self, images: Images, samples: int = 1, seed: int = 0, **options: Any) -> Prediction:
         """The mean of the members' predictions. It takes the options of `Classifier.predict`."""
-        images = as_batch(images)
+        images, shares = as_batch(images), options.pop("shares", None)
         each = [member.predict(images, samples, seed + i, **options) for i, member in enumerate(self.members)]
-        return Prediction.mean(each)
+        return Prediction.mean(each).with_shares(shares)
 
     def with_pile(self, pile: Images, seed: int = 0) -> "EnsembleClassifier":
         """Each member's `Classifier.with_pile`, for a pile of images."""

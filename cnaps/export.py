@@ -21,6 +21,7 @@ from episodes.files import atomic_path
 FORMAT_VERSION = 1
 
 _RATES = (0.01, 0.02, 0.05, 0.1, 0.2)
+_RECALLS = (0.8, 0.9, 0.95, 0.98, 0.99)
 _MAX_BYTES = 2**31
 _RESIZES = {
     "antialias": "bilinear, antialiased",
@@ -71,6 +72,10 @@ def export(path: str | os.PathLike[str], task: Task, directions: Tensor, held_ou
         "format_version": FORMAT_VERSION,
         "classes": task.classes,
         "unknown_thresholds": {rate: held_out.unknown_threshold(rate) for rate in rates},
+        "recall_thresholds": {
+            recall: [held_out.recall_threshold(k, recall) for k in range(len(task.classes))]
+            for recall in _RECALLS
+        },
         "preprocessing": {
             "image_size": preprocessing.image_size,
             "resize": _RESIZES[preprocessing.resize],

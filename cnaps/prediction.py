@@ -1,16 +1,29 @@
 """What a classifier says about some images, and how far to trust it."""
 
+import copy
 import math
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cnaps.features.pixels import Pixels
 from cnaps.interop.display import prediction_html
-from cnaps.uncertainty.held_out import HeldOut
+from cnaps.uncertainty.counts import Counts
+from cnaps.uncertainty.held_out import HeldOut, needed_for, under_shares
 from episodes.classes import Classes, Label
+from episodes.errors import some_of
+from episodes.naming import UNKNOWN
+
+Shares = Mapping[Any, float]
+
+# A random audit is refused as hand-picked this seldom.
+_HAND_PICKED = 1e-6
 
 
 class Answers(NamedTuple):
@@ -58,6 +71,9 @@ class Prediction:
     shown: Pixels | None = None
     """The first few images, for a notebook. A pickle leaves them out."""
 
+    paths: Sequence[str | None] = ()
+    """Each image's file, where it came from one."""
+
     def __init__(
         self, answers: Answers, classes: Classes, held_out: HeldOut, plain_novelty: Tensor | None = None
     ) -> None:
@@ -75,7 +91,7 @@ class Prediction:
             HeldOut.mean([each.held_out for each in members]),
             torch.stack([each.plain_novelty for each in members]).mean(0),
         )
-        mixture.shown = members[0].shown
+        mixture.shown, mixture.paths = members[0].shown, members[0].paths
         return mixture
 
     def __len__(self) -> int:
@@ -157,6 +173,119 @@ class Prediction:
         """The sets as bool [Q, way]."""
         plausible = self.probs >= self.held_out.set_thresholds(coverage)
         return plausible.scatter(1, self.log_probs.argmax(1, keepdim=True), True)
+
+    def with_shares(self, shares: Shares | None) -> "Prediction":
+        """The answers for a pile in which the classes have these shares or counts, as in `predict`."""
+        if shares is None:
+            return self
+        other, before, now = copy.copy(self), self.held_out.shares, checked_shares(shares, self.labelling)
+        other.log_probs = under_shares(self.log_probs, now if before is None else now / before)
+        other.expected_entropy = (other.entropy - self.mutual_information).clamp(min=0)
+        other.held_out = replace(self.held_out, shares=now)
+        return other
+
+    def flagged(self, label: Label, recall: float = 0.95) -> Tensor:
+        """The images to look at, so that `recall` of one class's images are among them.
+
+        The threshold comes from that class's held-out examples. A recall of 0.9 takes 9 of them, and 0.95
+        takes 19. With fewer, this warns, and flags more.
+
+        Returns:
+            bool [Q].
+
+        Raises:
+            ValueError: If the label is none of the classes, or `recall` isn't between 0 and 1.
+        """
+        column, held_out = int(self.labelling.columns([label])), self.held_out
+        threshold = held_out.recall_threshold(column, recall)
+        if (have := int(held_out.shots[column])) < (needed := needed_for(recall)):
+            warnings.warn(
+                f"a recall of {recall:.4g} can be promised from {needed} separate examples of {label}, and "
+                f"there are {have}: more images are flagged instead",
+                stacklevel=2,
+            )
+        return self.probs[:, column] >= threshold
+
+    def counts(
+        self, level: float = 0.9, *, audit: Mapping[int, Label], groups: Iterable[Hashable] | None = None
+    ) -> Counts:
+        """How many of the images are of each class, with intervals that hold however poor the answers are.
+
+        Args:
+            level: At least this share of such intervals hold the truth.
+            audit: True labels by position, of a uniform sample such as `random.sample(range(Q), 50)` that
+                the classifier hasn't learned from. "_unknown" means none of the classes.
+            groups: Q values, such as each image's site, which get counts of their own in `by_group`.
+
+        Returns:
+            `{class: (estimate, low, high)}`, with the `accuracy`, `precision` and `recall` as attributes.
+
+        Raises:
+            ValueError: If a position or a label is unknown, or the audit was plainly picked by confidence.
+        """
+        from scipy.stats import mannwhitneyu  # slow to import
+
+        if not 0 < level < 1:
+            raise ValueError(f"level must be between 0 and 1, such as 0.9, not {level}")
+        if not hasattr(audit, "items") or not len(audit):
+            raise ValueError("counts need an audit: the true labels of a random sample, by their positions")
+        truth, names = np.full(len(self), -1), self.classes
+        for position, label in audit.items():
+            position = position.item() if isinstance(position, Tensor) else position
+            if not (isinstance(position, Integral) and 0 <= position < len(self)):
+                raise ValueError(
+                    f"the audit is of another pile: these {len(self)} images have no {position!r}"
+                )
+            is_other = isinstance(label, str) and label == UNKNOWN and UNKNOWN not in names
+            truth[position] = len(names) if is_other else int(self.labelling.columns([label]))
+        if len(groups := [] if groups is None else np.array(list(groups)).tolist()) not in (0, len(self)):
+            raise ValueError(f"there are {len(self)} images but {len(groups)} groups")
+        sides = [self.confidence.numpy()[side] for side in (truth >= 0, truth < 0)]
+        if len(sides[1]) and mannwhitneyu(*sides).pvalue < _HAND_PICKED:
+            raise ValueError("the audit is no random sample: its images' confidence is far from the pile's")
+        names += [UNKNOWN] * bool(truth.max() == len(names))
+        return Counts(names, self.log_probs.argmax(1).numpy(), truth, level, groups)
+
+    def table(self, coverage: float, rate: float | None, probabilities: bool) -> dict[str, list]:
+        """The columns of `cnaps predict`. Without a rate, `unknown` stays empty."""
+        order = self.log_probs.argsort(dim=1, descending=True, stable=True)[:, :2]
+        best, second = ([self.labelling.names[k] for k in ranked] for ranked in order.T.tolist())
+        probs = self.probs.gather(1, order).T.tolist()
+        each = zip(self.classes, self.probs.T.tolist(), strict=True) if probabilities else ()
+        return {
+            "label": best,
+            "confidence": probs[0],
+            "runner_up": second,
+            "runner_up_confidence": probs[1],
+            "prediction_set": self.sets(coverage),
+            "novelty": self.novelty.clamp(min=0).tolist(),
+            "mutual_information": self.mutual_information.tolist(),
+            "unknown": [None] * len(self) if rate is None else self.unknown(rate).tolist(),
+        } | {f"prob_{name}": column for name, column in each}
+
+    def to_pandas(self, coverage: float = 0.9, unknown_rate: float = 0.05) -> Any:
+        """The table of `cnaps predict --probabilities` as a `DataFrame`, with a row for each image."""
+        import pandas
+
+        table = self.table(coverage, None if self.held_out.novelty is None else unknown_rate, True)
+        return pandas.DataFrame(({"path": self.paths} if any(self.paths) else {}) | table)
+
+
+def checked_shares(shares: Shares, classes: Classes) -> Tensor:
+    """[way], which sum to 1."""
+    if not hasattr(shares, "items"):
+        raise ValueError(
+            f"shares must map each class to its share or count, not be a {type(shares).__name__}"
+        )
+    given, values = dict(shares.items()), torch.zeros(len(classes.names), dtype=torch.float64)
+    for column, (name, share) in zip(classes.columns(list(given)), given.items(), strict=True):
+        share = share.item() if isinstance(share, Tensor) else share
+        if not (isinstance(share, Real) and 0 < share < math.inf):  # type: ignore[operator]
+            raise ValueError(f"the share of {name} must be a number above 0, not {share!r}")
+        values[column] = float(share)
+    if lacking := [str(name) for name, share in zip(classes.names, values, strict=True) if not share]:
+        raise ValueError(f"every class needs a share, and there is none for {some_of(lacking)}")
+    return (values / values.sum()).float().clamp(min=1e-30)
 
 
 def _entropy(log_probs: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from episodes.errors import DataError, counted, log
 from episodes.finding import LABEL_SUFFIXES, PassedOver, is_image, search
 from episodes.hints import Hints
 from episodes.images import LazyImage
+from episodes.labels.columns import asked_for
 from episodes.labels.locating import Locator
 from episodes.naming import split_named
 from episodes.opening import check_not_archive, read_catalog, whole_of, without_corrupt
@@ -99,6 +100,15 @@ def find_unlabelled(
     else:
         check_not_archive(path)
         yield LazyImage(str(path), hints)
+
+
+def column_by_image(source: Path, column: str, hints: Hints) -> Iterator[tuple[LazyImage, str]]:
+    """Each image that a label file lists, with its cell in this column."""
+    if not _has_suffix(source, LABEL_SUFFIXES):
+        raise DataError(f"{source} is no table, and so has no column {column!r}")
+    table = read_table(source, hints, locator := Locator(source.parent))
+    cells = table.texts(asked_for(table, column, "count_by"))
+    return zip(listed_images(table, hints, locator, split_named(source.stem)), cells, strict=True)
 
 
 def list_images(source: Any) -> list[Any]:

@@ -29,7 +29,7 @@ def time_calls(examples: Path, photos: Path) -> list[list[str]]:
 def scaling(source: Path) -> list[list[str]]:
     """With the quickest backbone, where the work that grows faster than the images shows most."""
     model, files = CNAPs.pretrained("resnet18"), sorted(source.glob("*/*"), key=lambda file: file.name[::-1])
-    pixels, images, labels = model.pixels(files).raw(slice(None)), [], []
+    pixels, images, labels = model.pixels(files).raw(slice(None)), [], list[str]()
     while len(labels) < 5000:  # turned and shifted, so that none is a copy
         shift = len(labels) // 100
         for turns in range(4):
@@ -37,7 +37,7 @@ def scaling(source: Path) -> list[list[str]]:
             labels += [file.parent.name for file in files]
     every = torch.cat(images)
     classifier = model.adapt(every[:500], labels[:500])
-    works = {
+    works: dict[str, list[Callable]] = {
         "examples": [partial(model.adapt, every[:count], labels[:count]) for count in (500, 5000)],
         "queries": [partial(classifier.predict, every[:count]) for count in (500, 5000)],
     }

@@ -99,3 +99,13 @@ def test_every_limit_is_in_the_reference():
     for name, (_, most) in LIMITS.items():
         (row,) = (row for row in rows if re.search(rf"[`.]{name}`", row))
         assert f"{most:,}" in row or most > 10**9, name
+
+
+def test_the_commands_that_count_and_catch_run(manual_folder):
+    Path("examples/0").rename("examples/crack")
+    for source in (manual_folder / "birds" / "test").glob("test_[0-3]/[3-8].png"):
+        Image.open(source).save(manual_folder / "photos" / f"{source.parent.name} {source.stem}.jpg")
+    for line in "".join(blocks(ROOT / "docs" / "counting.md", "sh")).splitlines():
+        run_commands(line.replace("--audit 50", "--audit 9") + " --model resnet18")
+        Path("audit.csv").write_text(re.sub(",$", ",crack", Path("audit.csv").read_text(), flags=re.M))
+    assert ",crack," in Path("counts.csv").read_text() and "flagged_crack" in Path("flags.csv").read_text()

@@ -69,7 +69,7 @@ class Adapting:
         """
         task = self._task
         with find_queries(paths(task.pile), self.hints) as pile:
-            loaded = None if task.classifier is None else self._loaded()
+            loaded = None if task.classifier is None else self.loaded()
             classifier = self._learned(loaded) if task.support or not loaded else loaded
             # A saved classifier answers as it was saved, unless it learns, and it keeps any pile that it has.
             fitted = members(classifier)[0].task.fitted
@@ -127,7 +127,7 @@ class Adapting:
             say(f"Used none {whose} as a pile: this model gains nothing from one with these examples")
         return classifier
 
-    def _loaded(self) -> Classifier:
+    def loaded(self) -> Classifier:
         file, machine = str(self._task.classifier), self._machine
         classifier = Classifier.load(
             file, backbone=self._task.backbone, device=ranks.pick_device(machine.device)

@@ -23,6 +23,12 @@ def next_commands(support: Sequence[str]) -> list[tuple[str, str]]:
     ]
 
 
+def counting_command() -> list[tuple[str, str]]:
+    """The same for an audit's page."""
+    kept = _without(invocation.current.words, "--audit", "--out", "--gallery", "--heat_maps", "--overwrite")
+    return [("To count the pile", _line(["cnaps", "predict", *kept[2:], "--audit"]))]
+
+
 def _without(words: Sequence[str], *flags: str) -> list[str]:
     """The words without these flags and their values."""
     kept, is_dropped = [], False

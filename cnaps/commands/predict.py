@@ -1,14 +1,16 @@
 """`cnaps predict`."""
 
 import filecmp
+import os
+import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, redirect_stdout
 from dataclasses import asdict, dataclass
 from itertools import chain, starmap
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from cnaps.commands.adapting import Adapting, checked_outputs, model_files, output_path, paths, say
 from cnaps.commands.common import check_sampled
@@ -17,6 +19,7 @@ from cnaps.commands.options.predict import Predict, Source
 from cnaps.commands.options.shared import Machine, Reading, Sampling
 from cnaps.config.settings import Inference
 from cnaps.features.cache import digest
+from cnaps.labelling.audit import Audit, write_counts
 from cnaps.labelling.examples import LabelledFiles, check_spellings, members, read_source
 from cnaps.labelling.files import content_of
 from cnaps.labelling.gallery import Gallery
@@ -24,13 +27,13 @@ from cnaps.labelling.overlays import FILE_SIDE, check_folder, overlays, write_ov
 from cnaps.labelling.progress import with_progress
 from cnaps.labelling.queries import Queries, find_queries
 from cnaps.labelling.resuming import label_all, open_journal
-from cnaps.labelling.rows import Answer, Labeller, Row, write_table
+from cnaps.labelling.rows import Answer, Asked, Labeller, Row, write_csv, write_table
 from cnaps.labelling.sorting import Assignment, Sorter, destination
 from cnaps.labelling.truth import compare
 from cnaps.storage.journal import Journal
 from episodes.batches import UNKNOWN
 from episodes.collecting import Labelled
-from episodes.errors import DataError, counted, log
+from episodes.errors import DataError, counted, log, some_of
 from episodes.hints import Hints
 from episodes.images import LazyImage
 
@@ -52,6 +55,13 @@ class _Table:
     def write(self, path: Path) -> None:
         write_table(path, self.columns, self.rows())
 
+    def print_to(self, stream: IO[str]) -> None:
+        try:
+            write_csv(stream, self.columns, self.rows(), "\n")
+            stream.flush()
+        except BrokenPipeError:  # the reader has enough, as `head` does, and Python flushes again at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
 
 def run(
     options: Predict,
@@ -66,25 +76,31 @@ def run(
     page = output_path("--gallery", options.gallery, ".html", ".htm")
     save = output_path("--save", options.save, ".safetensors")
     copies = Path(options.sort_into).expanduser() if options.sort_into else None
-    sources, files = paths(options.query), [path for path in (out, page, save) if path]
+    counts = output_path("--counts", options.counts, ".csv")
+    sources, files = paths(options.query), [path for path in (out, page, save, counts) if path]
     # A job that always gives --resume may have finished its table. What exists then stays as it is.
     is_finished = options.resume and not options.overwrite and out is not None and out.is_file()
     missing = [path for path in files if not (is_finished and path.exists())]
-    outputs = checked_outputs(missing, options.overwrite, task, *sources, options.truth)
-    labelled = paths(filter(None, [*task.support, options.truth]))
+    outputs = checked_outputs(missing, options.overwrite, task, *sources, options.truth, options.audit)
+    labelled = paths(filter(None, [*task.support, options.truth, options.audit]))
     pictures = Path(options.overlays).expanduser() if options.overlays else None
     if pictures:
         others = [*sources, *labelled, *paths(task.pile), *filter(None, [copies])]
         check_folder(pictures, options.overwrite or options.resume, others)
 
     with ExitStack() as stack:
+        stdout = sys.stdout
+        if options.prints_table:
+            stack.enter_context(redirect_stdout(sys.stderr))
         if copies:
             stack.enter_context(destination(copies, options.sort_as, sources, labelled))
         adapting = Adapting(task, reading, machine, sampling, outputs, inference.seed)
         cache = stack.enter_context(closing(adapting.cache))
-        examples, truth = adapting.examples, _read_truth(options.truth, adapting.hints)
-        listed = {key for key, example in examples.by_identity.items() if example.is_listed}
-        queries = stack.enter_context(find_queries(sources, adapting.hints, listed, copies))
+        examples, truth = adapting.examples, _read_truth("--truth", options.truth, adapting.hints)
+        queries = stack.enter_context(find_queries(sources, adapting.hints, examples.listed, copies))
+        audit = None
+        if audited := _read_truth("--audit", options.audit, adapting.hints):
+            audit = Audit(audited, queries, sources, options.count_by, adapting.hints)
         settings = _settings(examples, task, options, reading, inference, sampling, machine)
         journal = stack.enter_context(
             open_journal((out or page or copies or pictures) if sources else None, settings)
@@ -93,8 +109,13 @@ def run(
             journal.resume()
         is_independent = options.independent or inference.samples > 1
         classifier = adapting.classifier(None if is_independent else queries, inference.transductive)
+        classes = list(map(str, classifier.classes))
         if truth:
-            check_spellings([*map(str, classifier.classes), *truth.labels], adapting.hints)
+            check_spellings([*classes, *truth.labels], adapting.hints)
+        if audit:
+            audit.names(classes)
+        for member in members(classifier) if options.recall else ():
+            member.early_exit = None  # the threshold is that of the full network
         sorter = None
         if copies:
             given = (each.image for each in examples.by_identity.values())
@@ -105,16 +126,21 @@ def run(
             "Predictions", examples, members(classifier)[0].task.embedder.preprocessing.hints, adapting.check
         )
         if sources:
-            labeller = Labeller(classifier, inference, options.unknown_rate, cache, examples)
+            shares, recall = options.numbers("shares"), options.numbers("recall")
+            asked = Asked(options.unknown_rate, shares, recall, options.probabilities)
+            labeller = Labeller(classifier, inference, asked, cache, examples)
             if inference.samples == 1 and any(each.early_exit for each in members(classifier)):
                 say("Easy images are answered at a smaller size")
             table = _label(labeller, queries, journal, bool(adapting.piled))
-            _summarise(table, out)
+            _summarise(table, out, bool(audit))
             if out and is_finished:
                 _check_finished(table, out)
         if truth:
             gallery.comparison = compare(table, truth, classifier.classes, examples)
             say(f"True labels from {truth.description}\n{gallery.comparison}")
+        if audit:
+            report, count_rows = audit.report(table, classes, examples, inference.coverage)
+            say(report)
         # Before the files, so that after a kill in the middle the same command isn't refused.
         if sorter:
             _sort(sorter, table, examples)
@@ -125,6 +151,8 @@ def run(
             with outputs.together():
                 if out in missing:
                     table.write(out)
+                if counts in missing:
+                    write_counts(counts, count_rows)
                 if save in missing:
                     members(classifier)[0].save(save, examples=options.save_examples)
                 if page in missing:
@@ -134,11 +162,18 @@ def run(
                     gallery.write(page, cache)
         except PermissionError as error:
             raise PermissionError(f"{error}. The labels are kept: add --resume to use them") from None
-    for name, path in {"table": out, "classifier": save, "gallery": page}.items():
-        if path in missing:
-            say(f"The {name} is {path}")
-    if save in missing and adapting.piled and not task.pile:
-        say("These queries shaped the saved classifier. --independent saves one from the examples alone")
+        for name, path in {
+            "table": out,
+            "table of counts": counts,
+            "classifier": save,
+            "gallery": page,
+        }.items():
+            if path in missing:
+                say(f"The {name} is {path}")
+        if save in missing and adapting.piled and not task.pile:
+            say("These queries shaped the saved classifier. --independent saves one from the examples alone")
+        if options.prints_table:
+            table.print_to(stdout)
 
 
 def _check_flags(options: Predict, task: Source, inference: Inference, sampling: Sampling) -> None:
@@ -159,15 +194,15 @@ def _check_flags(options: Predict, task: Source, inference: Inference, sampling:
         raise ValueError("--unknown_rate takes effect only with --query: a saved classifier doesn't keep it")
 
 
-def _read_truth(source: str | None, hints: Hints) -> Labelled | None:
+def _read_truth(flag: str, source: str | None, hints: Hints) -> Labelled | None:
     if source is None:
         return None
     path, *others = paths([source])
     if others:
-        raise ValueError(f"--truth takes one source, and {source} matches {len(others) + 1}")
+        raise ValueError(f"{flag} takes one source, and {source} matches {len(others) + 1}")
     truth = read_source(path, hints, missing_ok=True)
     if not truth.images:
-        raise DataError(f"--truth {source} has no labelled images")
+        raise DataError(f"{flag} {source} has no labelled images")
     return truth
 
 
@@ -179,11 +214,14 @@ def _settings(examples: LabelledFiles, task: Source, options: Predict, *groups: 
     labels = [(each.content, each.label, each.group, each.source) for each in examples.by_identity.values()]
     files = [content_of(LazyImage(str(path))) for path in model_files(task)]
     digests = {"the examples": digest(repr(labels)), "the model": digest(repr(files))}
+    # Only where they are given, so that an earlier release's journal still resumes.
+    flags |= {
+        f"--{n}": given for n in ("shares", "recall", "probabilities") if (given := getattr(options, n))
+    }
     return flags | {"--unknown_rate": options.unknown_rate, "--independent": options.independent} | digests
 
 
 def _label(labeller: Labeller, queries: Queries, journal: Journal, has_pile: bool) -> _Table:
-    labeller.warn()
     if queries.labelled:
         left_out = counted(len(queries.labelled), "query", "queries")
         say(f"Left out of the table: {left_out} that a label file has labelled")
@@ -197,7 +235,7 @@ def _label(labeller: Labeller, queries: Queries, journal: Journal, has_pile: boo
     return _Table(queries, journal, labeller.columns)
 
 
-def _summarise(table: _Table, out: Path | None) -> None:
+def _summarise(table: _Table, out: Path | None, has_audit: bool) -> None:
     counts = Counter("unreadable" if r.error else "unknown" if r.unknown else "known" for r in table.rows())
     if counts.keys() == {"unreadable"}:
         first, where = next(table.rows()), ""
@@ -208,6 +246,13 @@ def _summarise(table: _Table, out: Path | None) -> None:
     unknown = f", of which {counted(counts['unknown'], 'looks', 'look')} like none of the classes"
     share = f"{counts.total() - counts['unreadable']:,} of {counted(counts.total(), 'image')}"
     say(f"Labelled {share}{unknown if counts['unknown'] else ''}")
+    if (readable := counts.total() - counts["unreadable"]) > 1 and not has_audit:
+        answers = Counter(row.label for row in table.rows() if not row.error).most_common()
+        say(f"Answers: {some_of([f'{name} {count:,}' for name, count in answers], 10)}")
+        say("These include mistakes. For counts, label `cnaps suggest --audit 50` and give that as --audit")
+    for column in (name for name in table.columns if name.startswith("flagged_")):
+        flagged = sum(row.more.get(column, False) for row in table.rows())
+        say(f"The column {column} marks {flagged / readable:.1%} of the pile ({flagged:,})")
     if counts["unreadable"]:
         log.warning("Unreadable: %d. The table's error column gives the reasons", counts["unreadable"])
 

@@ -123,7 +123,7 @@ def without_autocast() -> Iterator[None]:
     """Heads need float32 to factorise their systems. A backbone follows `precision` alone."""
     with ExitStack() as stack:
         # By default CUDA convolves float32 in TF32, whose three digits moved probabilities by 0.04.
-        convolutions = torch.backends.cudnn.conv
+        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
         stack.callback(setattr, convolutions, "fp32_precision", convolutions.fp32_precision)
         convolutions.fp32_precision = "ieee"
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):

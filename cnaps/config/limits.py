@@ -22,6 +22,7 @@ LIMITS: dict[str, tuple[int, int]] = {
     "min_images": (0, 1_000_000),
     "outsiders": (0, 1_000_000),
     "count": (1, 1_000_000),
+    "audit": (1, 1_000_000),
     "heat_maps": (0, 1_000_000),
     "tasks": (1, 1_000_000),
     "valid_tasks": (0, 100_000),

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from os import PathLike
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from cnaps.compute.chunks import Chunks, check_full_precision, outside_transforms, sent
 from episodes.batches import Images, as_batch, one_ahead, resized_image, start_resizing
-from episodes.images import read_image
+from episodes.images import LazyImage, read_image
 from episodes.preprocessing import Preprocessing
 from episodes.spill import Spill
 
@@ -54,6 +55,11 @@ class Pixels:
 
     def __len__(self) -> int:
         return len(self.images)
+
+    def paths(self) -> list[str | None]:
+        """Each image's file, where it came from one."""
+        files = () if isinstance(self.images, Tensor) else self.images
+        return [str(each) if isinstance(each, str | PathLike | LazyImage) else None for each in files]
 
     def select(self, positions: Tensor) -> Self:
         """The images at these positions, without reading any."""

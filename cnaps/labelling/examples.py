@@ -72,6 +72,11 @@ class LabelledFiles:
         return [example for example in self.by_identity.values() if example.label != UNKNOWN]
 
     @cached_property
+    def listed(self) -> set[str]:
+        """The identities of those that a label file names, which are no queries."""
+        return {key for key, example in self.by_identity.items() if example.is_listed}
+
+    @cached_property
     def by_position(self) -> dict[int, Example]:
         """`support`, by the positions that the classifier knows them under."""
         return dict(enumerate(self.support))

@@ -53,6 +53,7 @@ class Gallery:
     pile: Sequence[Path] = ()
     commands: Sequence[tuple[str, str]] = ()
     lead: str = ""
+    download: str = "labels"
     shown: list[Answer] = field(default_factory=list)
     heat_maps: Sequence[bytes] = ()
     unreadable: int = 0
@@ -138,7 +139,7 @@ class Gallery:
             "classes": classes,
             "none": UNKNOWN,
             "earlier": earlier,
-            "download": f"labels-{len(self.examples.descriptions) + 1}-{key[:4]}",
+            "download": f"{self.download}-{len(self.examples.descriptions) + 1}-{key[:4]}",
         }
 
     def _example_cards(self, cache: FeatureCache) -> dict[int, dict[str, Any]]:

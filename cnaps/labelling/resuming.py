@@ -76,7 +76,7 @@ def label_all(queries: Queries, labeller: Labeller, journal: Journal, has_pile: 
 def _agree(first: Row, second: Row) -> bool:
     return all(
         math.isclose(a, b, abs_tol=1e-4) if isinstance(a, float) and isinstance(b, float) else a == b
-        for a, b in zip(first[:-1], second[:-1], strict=True)
+        for a, b in zip(first.cells().values(), second.cells().values(), strict=True)
     )
 
 

@@ -3,10 +3,11 @@
 import csv
 import json
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -19,8 +20,10 @@ from cnaps.prediction import Prediction
 from cnaps.storage.spreadsheet import as_text, open_csv
 from episodes.batches import UNKNOWN
 from episodes.classes import Label
+from episodes.errors import some_of
 from episodes.files import atomic_path
 from episodes.images import LazyImage
+from episodes.naming import as_seen
 
 NEAREST = 4
 # Re-adapting embeds the support set again for every batch, so its batches are large.
@@ -31,7 +34,8 @@ _DECIMALS = 6
 class Row(NamedTuple):
     """One query's answer. An unreadable query has only its path and the error.
 
-    The last two fields are no columns: the digest of its content, and the positions of its nearest examples.
+    The last three fields are no columns: the digest of its content, the positions of its nearest examples,
+    and further cells by the names of their columns.
     """
 
     path: str
@@ -46,6 +50,25 @@ class Row(NamedTuple):
     unknown: bool | None = None
     content: str | None = None
     nearest: Sequence[int] = ()
+    more: Mapping[str, Any] = {}
+
+    @classmethod
+    def of(cls, cells: Mapping[str, Any]) -> "Row":
+        more = {name: cell for name, cell in cells.items() if name not in cls._fields}
+        return cls(**{name: cells[name] for name in cells.keys() - more}, more=more)
+
+    def cells(self) -> dict[str, Any]:
+        return dict(zip(self._fields[:-3], self, strict=False)) | dict(self.more)
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What the user asks of each answer. Classes are given by their names as text."""
+
+    unknown_rate: float
+    shares: Mapping[str, float] = field(default_factory=dict)
+    recall: Mapping[str, float] = field(default_factory=dict)
+    probabilities: bool = False
 
 
 Answer = tuple[LazyImage, Row]
@@ -68,25 +91,33 @@ class Labeller:
         self,
         classifier: AnyClassifier,
         inference: Inference,
-        rate: float,
+        asked: Asked,
         cache: FileCache,
         examples: LabelledFiles,
     ) -> None:
         self._classifier, self._members, self._inference = classifier, members(classifier), inference
         self._cache, self._examples = cache, examples
-        self._rate = None if classifier.held_out.novelty is None else rate
+        self._rate = None if classifier.held_out.novelty is None else asked.unknown_rate
+        self._shares = _by_class("--shares", asked.shares, classifier.classes) or None
+        self._recall = _by_class("--recall", asked.recall, classifier.classes)
+        self._probabilities = asked.probabilities
         self.batch_size = _READAPT_BATCH if inference.readapt else self._members[0].chunk_size
-        is_sampled = inference.samples > 1 or len(self._members) > 1
-        self.columns = [name for name in Row._fields[:-2] if is_sampled or name != "mutual_information"]
-
-    def warn(self) -> None:
-        """Say what the support set is too small for, or the saved classifier too old."""
-        nothing = self._classifier.predict([])
-        nothing.sets(self._inference.coverage)
+        table = self._table(nothing := classifier.predict([]))  # which says what the examples are too few for
+        if inference.samples == 1 and len(self._members) == 1:
+            del table["mutual_information"]
+        names = list(table)
+        self.columns = ["path", *names[: (at := names.index("unknown"))], "error", *names[at:]]
         try:
             nothing.unknown()
         except ValueError as reason:
             warnings.warn(f"The column unknown stays empty, since {reason}", stacklevel=2)
+
+    def _table(self, prediction: Prediction) -> dict[str, list]:
+        prediction = prediction.with_shares(self._shares)
+        flags = {
+            f"flagged_{name}": prediction.flagged(name, at).tolist() for name, at in self._recall.items()
+        }
+        return prediction.table(self._inference.coverage, self._rate, self._probabilities) | flags
 
     def each_batch(self, batches: Iterable[list[File]]) -> Iterator[list[Row]]:
         for batch in self._cache.decoded(batches, [each.task.embedder for each in self._members]):
@@ -115,21 +146,12 @@ class Labeller:
                 [m.predict_by(partial(embed, m is first_member), len(files)) for m in self._members]
             )
         with warnings.catch_warnings(action="ignore"):
-            sets = prediction.sets(inference.coverage)
-        order = prediction.log_probs.argsort(dim=1, descending=True, stable=True)[:, :2]
-        probs, classes = prediction.probs.gather(1, order).tolist(), prediction.classes
-        novelty, information = (
-            prediction.novelty.clamp(min=0).tolist(),
-            prediction.mutual_information.tolist(),
-        )
-        unknown = [None] * len(files) if self._rate is None else prediction.unknown(self._rate).tolist()
-        closest = self._nearest_examples(features)
-        for i, (file, (first, second)) in enumerate(zip(files, order.tolist(), strict=True)):
-            top_two = (classes[first], probs[i][0], classes[second], probs[i][1])
-            example = self._examples.by_content.get(file.content)
-            is_unknown = (example is not None and example.label == UNKNOWN) or unknown[i]
-            trust = (sets[i], novelty[i], information[i])
-            yield Row(file.name, *top_two, *trust, None, is_unknown, file.content, closest[i])
+            table = self._table(prediction)
+        for i, (file, closest) in enumerate(zip(files, self._nearest_examples(features), strict=True)):
+            cells = {name: column[i] for name, column in table.items()}
+            if (example := self._examples.by_content.get(file.content)) and example.label == UNKNOWN:
+                cells["unknown"] = True
+            yield Row.of(cells | {"path": file.name, "content": file.content, "nearest": closest})
 
     def _nearest_examples(self, features: Tensor) -> list[list[int]]:
         """Their positions. Copies have no features of their own, and saved examples have no files."""
@@ -140,19 +162,29 @@ class Labeller:
         return [[positions[rows[each]] for each in own] for own in found]
 
 
+def _by_class(flag: str, values: Mapping[str, float], classes: Sequence[Label]) -> dict[Label, float]:
+    spellings = {as_seen(str(name)): name for name in classes}
+    if strangers := [name for name in values if as_seen(name) not in spellings]:
+        raise ValueError(f"{flag} has {some_of(strangers)}, and the classes are {some_of(list(spellings))}")
+    return {spellings[as_seen(name)]: value for name, value in values.items()}
+
+
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
     """Write the rows as they come, in the format that the suffix names. The file appears when it is whole."""
-    records = ([getattr(row, name) for name in columns] for row in rows)
     with atomic_path(path) as partial:
         if path.suffix.lower() == ".jsonl":
             with partial.open("w", encoding="ascii", newline="\n") as lines:
-                for record in records:
-                    lines.write(json.dumps(dict(zip(columns, map(_rounded, record), strict=True))) + "\n")
+                for cells in map(Row.cells, rows):
+                    lines.write(json.dumps({name: _rounded(cells.get(name)) for name in columns}) + "\n")
         else:
             with open_csv(partial) as file:
-                writer = csv.writer(file)
-                writer.writerow(columns)
-                writer.writerows(map(_cell, record) for record in records)
+                write_csv(file, columns, rows)
+
+
+def write_csv(file: IO[str], columns: Sequence[str], rows: Iterable[Row], ending: str = "\r\n") -> None:
+    writer = csv.writer(file, lineterminator=ending)
+    writer.writerow(columns)
+    writer.writerows([_cell(cells.get(name)) for name in columns] for cells in map(Row.cells, rows))
 
 
 def _rounded(value: Any) -> Any:

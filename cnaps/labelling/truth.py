@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,12 +25,14 @@ class Comparison:
 
     classes: list[str]
     true: list[str] = field(default_factory=list)
-    given: list[str] = field(default_factory=list)
-    confidence: list[float] = field(default_factory=list)
-    unknown: list[bool | None] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
     unscored: Counter[str] = field(default_factory=Counter)
     seen: int = 0  # scored queries that are examples, or copies of them
     truths: dict[str, str] = field(default_factory=dict)  # by the query's path
+
+    @property
+    def given(self) -> list[str]:
+        return [str(row.label) for row in self.rows]
 
     @property
     def is_right(self) -> np.ndarray:
@@ -49,7 +51,8 @@ class Comparison:
     def _scores(self) -> list[str]:
         from cnaps.evaluation.metrics import ece  # its package is slow to load, and most runs don't need it
 
-        correct, confidence = self.is_right, np.array(self.confidence)
+        correct, confidence = self.is_right, np.array([row.confidence for row in self.rows])
+        unknown = [row.unknown for row in self.rows]
         totals, confusions = Counter(self.true), self.confusions
         lines = [f"Accuracy: {with_interval(correct)}"]
         if self.seen:
@@ -65,8 +68,8 @@ class Comparison:
         if absent := [name for name in self.classes if name not in totals]:
             lines.append(f"Classes that only the classifier has: {some_of(absent)}")
         for kind, among in (("known", is_known), ("other", ~is_known)):
-            if among.any() and None not in self.unknown:
-                lines.append(f"Called unknown, of {kind} classes: {share(np.array(self.unknown)[among])}")
+            if among.any() and None not in unknown:
+                lines.append(f"Called unknown, of {kind} classes: {share(np.array(unknown)[among])}")
         lines.append("Recall:")
         for name in sorted(totals, key=lambda name: (confusions[name, name] / totals[name], name)):
             right = confusions[name, name]
@@ -77,11 +80,43 @@ class Comparison:
             f"Calibration: mean confidence {confidence.mean():.1%}, "
             f"expected calibration error (ECE) {ece(confidence, correct):.1%}"
         )
+        return [*lines, *self._sets(), *self._flags(), *self._acceptance(confidence)]
+
+    def _sets(self) -> list[str]:
+        sets, true = [list(map(str, row.prediction_set or ())) for row in self.rows], np.array(self.true)
+        covered = np.array([name in own for name, own in zip(self.true, sets, strict=True)])
+        size = np.mean(list(map(len, sets)))
+        lines = [f"Prediction sets hold the truth for {share(covered)}, with {size:.2f} labels each"]
+        each = sorted((covered[true == name].mean(), name) for name in set(self.true) & set(self.classes))
+        return lines + [f"  least for {name}: {share(covered[true == name])}" for _, name in each[:1]]
+
+    def _flags(self) -> Iterator[str]:
+        for name in self.classes:
+            own = [
+                row.more.get(f"flagged_{name}")
+                for row, true in zip(self.rows, self.true, strict=True)
+                if true == name
+            ]
+            if own and None not in own:
+                yield f"Flagged, of the true {name}: {share(np.array(own))}"
+
+    def _acceptance(self, confidence: np.ndarray) -> Iterator[str]:
+        """Each class has a threshold of its own, or a common one would hide a rare one's mistakes."""
+        given, correct = np.array(self.given), self.is_right
         for precision in _PRECISIONS:
-            least = least_confidence(confidence, correct, precision)
-            how = f", with a confidence of {math.floor(least * 1e6) / 1e6:.6f} or more" if least <= 1 else ""
-            lines.append(f"Can be accepted at {precision:.0%} precision: {share(confidence >= least)}{how}")
-        return lines
+            accepted, lines = np.zeros_like(correct), []
+            for name in sorted(set(self.given)):
+                own = given == name
+                least = least_confidence(confidence[own], correct[own], precision)
+                accepted[own] = confidence[own] >= least
+                how = (
+                    f", with a confidence of {math.floor(least * 1e6) / 1e6:.6f} or more"
+                    if least <= 1
+                    else ""
+                )
+                lines.append(f"  {name}: {share(accepted[own])}{how}")
+            yield f"Can be accepted at {precision:.0%} precision in each class: {share(accepted)}"
+            yield from lines
 
 
 def compare(
@@ -110,9 +145,7 @@ def compare(
         else:
             result.true.append(spellings.get(as_seen(labels[keys[0]]), labels[keys[0]]))
             result.truths[row.path] = result.true[-1]
-            result.given.append(str(row.label))
-            result.confidence.append(row.confidence or 0.0)
-            result.unknown.append(row.unknown)
+            result.rows.append(row)
             result.seen += row.content in learned
 
     elsewhere = []

@@ -48,6 +48,7 @@ class HeldOut:
         rival_spread: The deviation of the examples' logits for classes other than their own, or 0 if unknown.
             A head with a closed form knows it even at one shot.
         example_columns: The classes [N] of `examples`. Older files lack them, and pool their novelty.
+        shares: The classes' shares [way] of the queries, if they are known.
     """
 
     logits: Tensor
@@ -59,6 +60,7 @@ class HeldOut:
     temperature: float = 1.0
     rival_spread: float = 0.0
     example_columns: Tensor | None = None
+    shares: Tensor | None = None
 
     @classmethod
     @torch.no_grad()
@@ -115,7 +117,7 @@ class HeldOut:
     @property
     def log_probs(self) -> Tensor:
         """Calibrated, [n, way]."""
-        return (self.logits / self.temperature).log_softmax(1)
+        return under_shares(self.logits / self.temperature, self.shares)
 
     @property
     def accuracy(self) -> float | None:
@@ -125,8 +127,9 @@ class HeldOut:
     def set_thresholds(self, coverage: float) -> Tensor:
         """The least probability [way] that puts each label in a prediction set.
 
-        It is a quantile of the true labels' probabilities, in classes of a like size. A rare class gets less
-        probability than a common one, so their thresholds can't be shared.
+        It is a quantile of the true labels' probabilities in classes of a like size, since a class of few
+        examples gets less probability than one of many. Where the class has enough examples for a quantile
+        of its own, the lower of the two counts, so that easy classes can't hide a hard one.
         """
         if not 0 < coverage < 1:
             raise ValueError(f"coverage must be between 0 and 1, such as 0.9, not {coverage}")
@@ -134,17 +137,45 @@ class HeldOut:
         if (len(true) + 1) * miss + 1e-9 < 1:
             warnings.warn(
                 f"the support set is too small for sets at {coverage:.4g} coverage: that takes "
-                f"{math.ceil(coverage / miss - 1e-9)} images in classes of two or more, and it has "
+                f"{needed_for(coverage)} images in classes of two or more, and it has "
                 f"{len(true)}. These sets rest on the model's probabilities alone",
                 stacklevel=4,
             )
-        thresholds = torch.full(self.shots.shape, _SLACK * miss / len(self.shots), dtype=true.dtype)
-        sizes = self.shots[self.columns]
+        thresholds, sizes = _SLACK * miss * self._prior.to(true), self.shots[self.columns]
+        # Each example stands for its class's part of the queries.
+        weights = torch.ones_like(true) if self.shares is None else (self.shares / self.shots)[self.columns]
         for size in self.shots[self.shots > 1].unique():
-            peers = true[(size <= 2 * sizes) & (sizes <= 2 * size)]
-            if rank := min(math.floor((len(peers) + 1) * miss + 1e-9), len(peers)):
-                thresholds[self.shots == size] = peers.kthvalue(rank).values
+            peers = (size <= 2 * sizes) & (sizes <= 2 * size)
+            if (least := _lower_quantile(true[peers], weights[peers], miss)) is not None:
+                thresholds[self.shots == size] = least
+        for column in (self.shots >= needed_for(coverage)).nonzero()[:, 0].tolist():
+            if (least := self._class_quantile(true, column, miss)) is not None:
+                thresholds[column] = min(float(thresholds[column]), least)
         return thresholds
+
+    def recall_threshold(self, column: int, recall: float) -> float:
+        """The probability of a class that `recall` of its images reach.
+
+        With too few examples it lies below them all, and so low that calibrated probabilities keep the
+        recall: at most t / share of a class's images can have a probability of t or less.
+        """
+        if not 0 < recall < 1:
+            raise ValueError(f"recall must be between 0 and 1, such as 0.95, not {recall}")
+        true = self._own(self.log_probs).exp()
+        if (least := self._class_quantile(true, column, 1 - recall)) is not None:
+            return least
+        return min([(1 - recall) * float(self._prior[column]), *true[self.columns == column].tolist()])
+
+    def _class_quantile(self, true: Tensor, column: int, miss: float) -> float | None:
+        """The frames of a burst are no fresh draws, so together they count once."""
+        own = true[self.columns == column]
+        groups = min(int(self.shots[column]), len(own))
+        rank = min(math.floor((groups + 1) * miss + 1e-9), groups)
+        return float(own.kthvalue((rank - 1) * len(own) // groups + 1).values) if rank else None
+
+    @property
+    def _prior(self) -> Tensor:
+        return torch.full(self.shots.shape, 1 / len(self.shots)) if self.shares is None else self.shares
 
     def unknown_threshold(self, rate: float) -> float:
         """The novelty that at most about `rate` of each class's images exceed.
@@ -199,6 +230,24 @@ class HeldOut:
 
     def _own(self, values: Tensor) -> Tensor:
         return values.gather(1, self.columns[:, None])[:, 0]
+
+
+def under_shares(logits: Tensor, shares: Tensor | None) -> Tensor:
+    """Log-probabilities [n, way] by Bayes' rule. Our heads answer as if all classes were equally common."""
+    return (logits if shares is None else logits + shares.log().to(logits)).log_softmax(1)
+
+
+def needed_for(level: float) -> int:
+    """The fewest held-out examples whose lowest score a new one reaches with this chance."""
+    return math.ceil(level / (1 - level) - 1e-9)
+
+
+def _lower_quantile(values: Tensor, weights: Tensor, miss: float) -> float | None:
+    """What a new value falls below with a chance of at most `miss`, or None if there are too few to tell."""
+    values, order = values.sort()
+    mass = weights[order].double().cumsum(0)
+    reached = values[mass <= miss * mass[-1:] * (1 + 1 / max(len(values), 1)) + 1e-9]
+    return float(reached[-1]) if len(reached) else None
 
 
 def _upper_quantile(novelty: Tensor, rate: float) -> float:

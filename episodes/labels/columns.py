@@ -106,7 +106,7 @@ def as_written(cell: str) -> str:
 def image_column(table: Table, hints: Hints) -> str:
     """The column that holds images or their paths, and else the one whose name is the most usual."""
     if hints.path_column:
-        return _asked_for(table, hints.path_column, "path_column")
+        return asked_for(table, hints.path_column, "path_column")
     best = _best(table.columns, _PATH_RANKS)
     decoded = any(not isinstance(table.columns[name][0], str | Real | None) for name in best)
     if not table.is_manifest and not decoded:
@@ -134,7 +134,7 @@ def read_columns(table: Table, hints: Hints, has_folders: bool = False) -> Colum
     else:
         labels, note = _labels(table, chosen[0], hints), f"labels from {chosen[0]!r}"
     if hints.group_column:
-        group: str | None = _asked_for(table, hints.group_column, "groups")
+        group: str | None = asked_for(table, hints.group_column, "groups")
     else:
         group = _named(table, rest, "group") or _usual_group(table, rest, labels)
     groups = _group_names(table, group) if group else [""] * len(labels)
@@ -153,7 +153,7 @@ def _holds_paths(table: Table, name: str) -> bool:
     return any(map(names_image, table.columns[name][:20]))
 
 
-def _asked_for(table: Table, asked: str, flag: str) -> str:
+def asked_for(table: Table, asked: str, flag: str) -> str:
     names = list(table.columns)
     found = [n for n in names if n.strip() == asked] or [n for n in names if _key(n) == _key(asked)]
     if len(found) != 1:
@@ -192,7 +192,7 @@ def _named(table: Table, among: list[str], wanted: str) -> str | None:
 def _label_columns(table: Table, rest: list[str], hints: Hints, has_folders: bool) -> list[str]:
     """The column of the labels, the columns of a one-hot table, or none if the folders give the labels."""
     if hints.label_column:
-        return [_asked_for(table, hints.label_column, "label_column")]
+        return [asked_for(table, hints.label_column, "label_column")]
     if (among := table.labels_among) is not None:
         if not among:
             raise NoLabels(f"{table.where}: no image has a class; boxes and predictions don't count")

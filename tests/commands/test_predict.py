@@ -204,8 +204,8 @@ def test_an_unreadable_example_stops_the_command_unless_skipped(capsys, caplog):
 @pytest.mark.parametrize(
     "flags, message",
     [
-        (f"{ADAPT} --query photos", "needs --out"),
-        (f"{ADAPT} --gallery page.html", "need --query"),
+        (f"{ADAPT} --query photos --resume", "needs an output"),
+        (f"{ADAPT} --gallery page.html", "needs --query"),
         (f"{ADAPT} --samples 2", "only with --query"),
         (f"{ADAPT} --query photos --out labels.xlsx", ".csv or .jsonl"),
         (f"{ADAPT} --query photos --out old.csv", "already exists"),
@@ -229,7 +229,7 @@ def test_an_unreadable_example_stops_the_command_unless_skipped(capsys, caplog):
         (f"{ADAPT} {LABEL} --sort_into old.csv", "is a file"),
         (f"{ADAPT} {LABEL} --sort_into photos", "overlaps the input"),
         (f"{ADAPT} {LABEL} --sort_into examples/sorted", "overlaps the input"),
-        (f"{ADAPT} --sort_into sorted", "need --query"),
+        (f"{ADAPT} --sort_into sorted", "needs --query"),
         ("--support examples/cat", "class"),
         (SAVED, "needs --query"),
         (f"{SAVED} {LABEL} --names", "--names doesn't go with --classifier"),

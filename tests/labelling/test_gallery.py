@@ -404,3 +404,13 @@ def test_any_sequence_of_actions_saves_exactly_the_labels_on_the_screen(cnaps, v
     )
     labels = {k: v.replace("_unknown", "none of them") for k, v in saved(page).items() if "photos" in k}
     assert labels == shown
+
+
+def test_an_audits_page_proposes_nothing_and_its_command_counts_the_pile(cnaps, visit):
+    cnaps("suggest --support examples --query photos --audit 5 --gallery page.html")
+    page = visit()
+    expect(page.locator("#grid figure b")).to_have_text(["no label"] * 5)
+    press(page, "Alt+1 Alt+2 Alt+3 Alt+0 Alt+1")
+    assert len(saved(page)) == 5
+    line = page.locator("#commands code").text_content()
+    assert "Counts from an audit of 5" in cnaps(line.removeprefix("cnaps ").replace("~", "home"))

@@ -6,13 +6,23 @@ import numpy as np
 import pytest
 
 from cnaps.labelling.check import wilson_interval
+from cnaps.labelling.rows import Row
 from cnaps.labelling.truth import Comparison, least_confidence
 
 
 def test_the_report():
     true, given = list("aaaabbx"), list("aaabbba")
     confidence, unknown = [0.9, 0.9, 0.7, 0.7, 0.9, 0.5, 0.5], [False] * 5 + [True] * 2
-    assert str(Comparison(list("abc"), true, given, confidence, unknown)).splitlines() == [
+    rows = [
+        Row("", label, sure, prediction_set=[label, *"b" * (sure < 0.6 and label == "a")], unknown=odd)
+        for label, sure, odd in zip(given, confidence, unknown, strict=True)
+    ]
+    accepted = [
+        "precision in each class: 57.1% (4 of 7)",
+        "  a: 75.0% (3 of 4), with a confidence of 0.700000 or more",
+        "  b: 33.3% (1 of 3), with a confidence of 0.900000 or more",
+    ]
+    assert str(Comparison(list("abc"), true, rows)).splitlines() == [
         "Accuracy: 71.4% (5 of 7), 95% interval 35.9% to 91.8%",
         "Classes that only the truth has: x. Their 1 image counts as wrong",
         "Accuracy without them: 83.3% (5 of 6), 95% interval 43.6% to 97.0%",
@@ -27,8 +37,12 @@ def test_the_report():
         "  a taken for b: 1",
         "  x taken for a: 1",
         "Calibration: mean confidence 72.9%, expected calibration error (ECE) 10.0%",
-        "Can be accepted at 95% precision: 42.9% (3 of 7), with a confidence of 0.900000 or more",
-        "Can be accepted at 99% precision: 42.9% (3 of 7), with a confidence of 0.900000 or more",
+        "Prediction sets hold the truth for 71.4% (5 of 7), with 1.14 labels each",
+        "  least for a: 75.0% (3 of 4)",
+        f"Can be accepted at 95% {accepted[0]}",
+        *accepted[1:],
+        f"Can be accepted at 99% {accepted[0]}",
+        *accepted[1:],
     ]
 
 

@@ -32,7 +32,12 @@ def test_a_set_threshold_is_a_conformal_quantile_among_classes_of_a_like_size():
     true = answers.log_probs.exp()[range(37), columns]
     common, rare = true[:32].sort().values, true[32:36].sort().values
     # The ranks are ⌊33 · 0.25⌋ and ⌊5 · 0.25⌋. A class of one has only the bound on the probabilities.
-    close(answers.set_thresholds(0.75), torch.tensor([common[7], common[7], rare[0], 1.5 / 16]))
+    # The two common classes also have ranks of their own, ⌊21 · 0.25⌋ and ⌊13 · 0.25⌋.
+    first, second = (
+        true[:20].sort().values[4].minimum(common[7]),
+        true[20:32].sort().values[2].minimum(common[7]),
+    )
+    close(answers.set_thresholds(0.75), torch.tensor([first, second, rare[0], 1.5 / 16]))
 
 
 @pytest.mark.parametrize(

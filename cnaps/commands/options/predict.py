@@ -1,10 +1,14 @@
 """The settings of `cnaps predict`."""
 
+import math
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
 from cnaps.commands.options.shared import QuickMachine, Reading, Sampling
 from cnaps.config.settings import Inference
+
+_RESULTS = ("out", "gallery", "truth", "sort_into", "overlays", "audit")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +64,13 @@ class Predict:
 
     Args:
         query: Images, folders, or files that list or hold images. Without any, the examples are only checked.
-        out: The table of labels: a .csv or .jsonl file.
+        out: The table of labels: a .csv or .jsonl file. With no output at all, it goes to standard output.
+        probabilities: Add a column for each class's probability.
+        shares: Each class's share or count in the pile, if you know them, as in ok=97 crack=3.
+        recall: Add a column that flags so many of a class's images, as in crack=0.95.
+        audit: The true labels of what `cnaps suggest --audit` drew, for counts with intervals of --coverage.
+        count_by: Also count in each folder, with the word folder, or by this column of a --query table.
+        counts: Also write the counts to this .csv file.
         gallery: Also write an HTML page in which to accept or correct the labels, least certain first.
         heat_maps: How many of the page's first images get a heat map. Each costs about three passes.
         overlays: A folder for a picture of every query under its heat map.
@@ -78,6 +88,12 @@ class Predict:
 
     query: list[str] = field(default_factory=list)
     out: str | None = None
+    probabilities: bool = False
+    shares: list[str] = field(default_factory=list)
+    recall: list[str] = field(default_factory=list)
+    audit: str | None = None
+    count_by: str | None = None
+    counts: str | None = None
     gallery: str | None = None
     heat_maps: int = 24
     overlays: str | None = None
@@ -91,16 +107,41 @@ class Predict:
     resume: bool = False
     overwrite: bool = False
 
+    @property
+    def prints_table(self) -> bool:
+        return bool(self.query) and not any(getattr(self, name) for name in _RESULTS)
+
+    def numbers(self, flag: str) -> dict[str, float]:
+        """Those of --shares or --recall, by class."""
+        found: dict[str, float] = {}
+        for word in getattr(self, flag):
+            name, _, text = word.rpartition("=")
+            number = math.nan
+            with suppress(ValueError):
+                number = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+            if not name or name in found or not 0 < number < (1 if flag == "recall" else math.inf):
+                kind = (
+                    "between 0 and 1, as in crack=0.95"
+                    if flag == "recall"
+                    else "above 0, as in ok=97 crack=3"
+                )
+                raise ValueError(f"--{flag} takes classes once each with a number {kind}, not {word!r}")
+            found[name] = number
+        return found
+
     def __post_init__(self) -> None:
-        results = (self.out, self.gallery, self.truth, self.sort_into, self.overlays)
-        if self.query and not any(results):
-            raise ValueError("--query needs --out, a .csv or .jsonl file for the labels")
-        if not self.query and (self.resume or set(results) != {None}):
-            raise ValueError("--out, --gallery, --truth, --sort_into, --overlays and --resume need --query")
+        for name in (*_RESULTS, "resume", "probabilities", "shares", "recall"):
+            if getattr(self, name) == "":
+                raise ValueError(f"--{name} can't be empty")
+            if getattr(self, name) and not self.query:
+                raise ValueError(f"--{name} needs --query")
+        if self.resume and self.prints_table:
+            raise ValueError("--resume needs an output, such as --out")
+        if (self.counts or self.count_by) and not self.audit:
+            raise ValueError("--counts and --count_by need --audit: `cnaps suggest --audit 50` draws one")
+        self.numbers("shares"), self.numbers("recall")
         if self.sort_as != "copy" and not self.sort_into:
             raise ValueError("--sort_as needs --sort_into")
-        if "" in (self.truth, self.sort_into, self.overlays):
-            raise ValueError("--truth, --sort_into and --overlays can't be empty")
         if not self.save_examples and not self.save:
             raise ValueError("--save_examples needs --save")
         if not 0 < self.unknown_rate < 1:

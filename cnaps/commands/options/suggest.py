@@ -13,6 +13,7 @@ class Suggest:
     Args:
         query: The pile: images, folders to search, or files that list or hold them.
         count: How many images to pick. Two for each class that you expect is a good start.
+        audit: In place of --count, draw so many at random, whose labels `predict --audit` needs.
         out: A .csv file of their paths, with an empty label to fill in.
         gallery: Also write an HTML page in which to label them.
         heat_maps: How many of the page's first images get a heat map. Each costs about three passes.
@@ -20,7 +21,8 @@ class Suggest:
     """
 
     query: list[str]
-    count: int
+    count: int | None = None
+    audit: int | None = None
     out: str | None = None
     gallery: str | None = None
     heat_maps: int = Predict.heat_maps
@@ -29,6 +31,8 @@ class Suggest:
     def __post_init__(self) -> None:
         if not self.query:
             raise ValueError("--query needs the images to pick from")
+        if (self.count is None) == (self.audit is None):
+            raise ValueError("--count is required, or --audit in its place, but not both")
         if self.out is None and self.gallery is None:
             raise ValueError("give --out with a .csv file for the picks, or --gallery")
 
