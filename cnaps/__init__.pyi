@@ -15,5 +15,8 @@ from .networks import SupportSet as SupportSet
 from .networks.autoregressive_film import FilmArAdaptationNetwork as FilmArAdaptationNetwork
 from .networks.film import FilmAdaptationNetwork as FilmAdaptationNetwork
 from .networks.set_encoder import SetEncoder as SetEncoder
+from .other_predictions import Estimate as Estimate
+from .other_predictions import Inspection as Inspection
+from .other_predictions import Tags as Tags
 from .prediction import Prediction as Prediction
 from .task import Task as Task

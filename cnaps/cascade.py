@@ -106,7 +106,7 @@ class Cascade(Classifier):
 
     @classmethod
     def suits(cls, task: Task) -> bool:
-        return isinstance(task, Task) and task.embedder.frozen.is_fast
+        return isinstance(task, Task) and task.embedder.frozen.is_fast and task.has_classes
 
     @property
     def early_exit(self) -> EarlyExit | None:

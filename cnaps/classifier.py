@@ -19,7 +19,7 @@ from cnaps.features.pixels import Pixels
 from cnaps.heat_maps import heat_maps
 from cnaps.interop.display import SHOWN, classifier_html
 from cnaps.interop.hub import HubMixin
-from cnaps.prediction import Answers, Prediction, Shares
+from cnaps.prediction import Answers, Prediction, Shares, checked_shares
 from cnaps.sampling import sampled_answers
 from cnaps.saving import stored_task, task_state
 from cnaps.storage import container
@@ -28,9 +28,10 @@ from cnaps.suggestions import suggested
 from cnaps.task import Task
 from cnaps.uncertainty import Noise
 from cnaps.uncertainty.held_out import HeldOut
+from cnaps.uncertainty.held_out_scores import HeldOutScores
 from cnaps.uncertainty.selection import is_embedded
 from episodes.batches import Images, labelled_batch
-from episodes.classes import Label, Labels, as_labels
+from episodes.classes import Label, Labels
 
 Embed = Callable[[Embedder, Tensor], Tensor]
 """Gives the features [n, d] under an embedder, on its device, of the queries at some positions [n]."""
@@ -72,7 +73,10 @@ class Classifier(HubMixin):
             held_out = fitted.held_out.among(support.positions)
         else:
             answers: dict[str, Any] = under("held_out", stored)
-            self.directions, held_out = stored["directions"], HeldOut(**answers)
+            self.directions, held_out = (
+                stored["directions"],
+                (HeldOut if task.has_classes else HeldOutScores)(**answers),
+            )
         self.task, self.held_out = task, task.likelihood.judged(held_out)
 
     @classmethod
@@ -190,7 +194,8 @@ class Classifier(HubMixin):
                 labels follow, which gains accuracy and loses some of the rare classes' recall.
 
         Returns:
-            The answers for the Q images, in their order.
+            The answers for the Q images, in their order. Other kinds of task give an `Inspection`, `Tags`
+            or an `Estimate`.
 
         Raises:
             ValueError: If an image can't be read, or the options can't be combined.
@@ -202,11 +207,13 @@ class Classifier(HubMixin):
         if samples > 1 and transductive:
             raise ValueError("transductive refinement and sampling can't be combined")
         check_limits({"samples": samples, "seed": seed})
+        if samples > 1 or transductive or shares is not None:
+            self.task.check_classes("samples, shares and transductive refinement")
         pixels = self.task.embedder.pixels(images, reused=readapt)
-        if not len(pixels) or shares is not None:  # bad shares are refused before any image is embedded
-            nothing = self.predict_features(self.directions[:0]).with_shares(shares)
-            if not len(pixels):
-                return nothing
+        if shares is not None:  # before any image is embedded
+            checked_shares(shares, self.task.likelihood.classes)
+        if not len(pixels):
+            return self._unasked if shares is None else self._unasked.with_shares(shares)
         if transductive:
             self.task.learned("transductive refinement")  # refused before any image is embedded
             features = self.embed(pixels)
@@ -223,7 +230,7 @@ class Classifier(HubMixin):
             )
         prediction.shown = pixels.select(torch.arange(min(len(pixels), SHOWN)))
         prediction.paths = pixels.paths()
-        return prediction.with_shares(shares)
+        return prediction if shares is None else prediction.with_shares(shares)
 
     @torch.no_grad()
     @without_autocast()
@@ -231,7 +238,9 @@ class Classifier(HubMixin):
         """`predict` for images whose features [Q, d] from `embed` are known, as a tensor or an array."""
         if self.task.reads_features:
             features = self.task.embedder.pixels(features)[:]
-        elif not is_embedded(features, self.directions.shape[1]):
+        elif not is_embedded(
+            features, features.shape[-1] if self.task.embedder.patches else self.directions.shape[1]
+        ):
             raise ValueError(
                 "predict_features takes a float matrix [Q, d] from embed: give images to predict"
             )
@@ -306,6 +315,8 @@ class Classifier(HubMixin):
         """
         task, (fitted, old) = self.task, self.task.learned("updating")
         is_full, own_groups = full_adaptation and not task.reads_features, None
+        if is_full:
+            task.check_classes("a full adaptation")
         if is_full and (task.model is None or old.pixels is None):
             raise ValueError("a full adaptation needs the model and the images: make it with CNAPs.adapt")
         if not task.reads_features:
@@ -313,7 +324,9 @@ class Classifier(HubMixin):
         elif labels is None:
             raise ValueError("features need their labels")
         pixels = task.embedder.pixels(images, reused=True)
-        new = Support.of(pixels, as_labels(labels), own_groups if groups is None else groups, images)
+        new = Support.of(
+            pixels, task.likelihood.encoded(labels), own_groups if groups is None else groups, images
+        )
         support = old.joined(new, images)
         support = support.distinct() if fitted.model_head.merges_copies else support
         grown = task.readapted_to(support) if is_full else task.updated(support, pixels)
@@ -345,6 +358,7 @@ class Classifier(HubMixin):
         Raises:
             ValueError: If `count` is more than the pile has, or the features have another width.
         """
+        self.task.check_classes("suggestions")
         return suggested(self.task, self.example_features, pile, count)
 
     def save(self, path: str | os.PathLike[str], *, examples: bool = True) -> None:
@@ -383,7 +397,8 @@ class Classifier(HubMixin):
             # One blank image shows now, and not in the middle of a long job, that the parts fit together.
             side, count = task.embedder.preprocessing.image_size, task.embedder.preprocessing.pictures
             blank = directions[:1] if task.reads_features else torch.zeros(1, 3, count * side, side).byte()
-            if classifier.predict(blank).probs.shape[1] != len(classifier.classes):
+            prediction = classifier.predict(blank)
+            if task.has_classes and prediction.probs.shape[1] != len(classifier.classes):
                 raise IndexError("its head and its class names differ in number")
         return classifier
 
@@ -396,7 +411,12 @@ class Classifier(HubMixin):
         from cnaps.export import export
 
         self._check_has_backbone("ONNX files")
+        self.task.check_classes("an ONNX file")
         export(path, self.task, self.directions, self.held_out)
+
+    @property
+    def _unasked(self) -> Prediction:
+        return self.predict_features(self.directions[:0])
 
     def _with(self, task: Task) -> Self:
         return type(self)(task)
@@ -415,6 +435,8 @@ class Classifier(HubMixin):
             raise ValueError(f"{wanted} need a backbone, and this classifier was made from features")
 
     def _facts(self) -> dict[str, Any]:
+        if not self.task.has_classes:
+            return {"Task": self.task.summary, "Classes": self.classes}
         accuracy, count = self.held_out.accuracy, len(self.held_out.columns)
         measured = "not known, as no example could be held out"
         if accuracy is not None:

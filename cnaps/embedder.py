@@ -62,6 +62,7 @@ class Embedder(nn.Module):
 
     Attributes:
         side: If set, images are averaged down to it first. Companions still get the whole.
+        patches: The features are the patches of the last stage but one, each of unit length.
         untuned: After gradient steps, the network from before them. Its features are the second half.
     """
 
@@ -83,6 +84,7 @@ class Embedder(nn.Module):
         self.taps, self.views, self.half_precision = nn.ModuleList(taps), views, half
         self.film: list[list[Film]] = []
         self.side: int | None = None
+        self.patches = False
         self.untuned: Embedder | None = None
         self._task_norms: list[str] = []
 
@@ -141,6 +143,10 @@ class Embedder(nn.Module):
 
     def forward(self, images: Tensor, beside: Tensor | None = None) -> Tensor:
         """`beside` is what that method gives, where it is known already."""
+        if self.patches:
+            last = self._states(self._pictures(images), None, self.backbone.stages - 1)[-1]
+            maps = F.normalize(self.backbone.as_map(last.activations).to(images.dtype))
+            return self._joined(maps.flatten(2).transpose(1, 2).flatten(1), images)
         return self._joined(self._features(self._states(self._pictures(images), beside)[-1]), images)
 
     def beside(self, images: Tensor) -> Tensor:
@@ -377,7 +383,7 @@ class Embedder(nn.Module):
         return self.with_values(self.task_values(), self.frozen.opened()).changed(side=self.side)
 
     def _own_values(self, stages: list[list[Film]]) -> Values:
-        values = {"views": torch.tensor(True)} if self.views else {}
+        values = {name: torch.tensor(True) for name in ("views", "patches") if getattr(self, name)}
         for stage, films in enumerate(stages):
             values[f"gamma.{stage}"] = torch.cat([film.gamma for film in films])
             values[f"beta.{stage}"] = torch.cat([film.beta for film in films])
@@ -398,6 +404,7 @@ class Embedder(nn.Module):
         taps = list(map(Tap, listed("tap_projection"), listed("tap_gains")))
         settings = self.preprocessing, self.chunks, self.cache
         embedder = Embedder(backbone, *settings, taps=taps, views="views" in values, half=self.half_precision)
+        embedder.patches = "patches" in values
         if "is_tuned" in values:
             embedder.untuned = self.with_values(under("untuned", values), backbone)
         if listed("norm_alpha"):

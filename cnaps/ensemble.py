@@ -44,6 +44,7 @@ class EnsembleClassifier:
     """One task's classifiers, in `members`."""
 
     def __init__(self, members: list[Classifier]) -> None:
+        members[0].task.check_classes("ensembles")
         self.members = members
 
     @property

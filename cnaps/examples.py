@@ -23,6 +23,8 @@ class Examples:
         texts: The class names in the backbone's text tower, [way, backbone width], if they were given.
         pile: Features [P, d] of unlabelled images.
         is_tuned: After gradient steps, the features are the tuned ones and then those from before.
+        memory: In a task of one class, the good patches [M, C],
+        owners: and the example [M] that each came from.
     """
 
     features: Tensor
@@ -33,6 +35,8 @@ class Examples:
     texts: Tensor | None = None
     pile: Tensor | None = None
     is_tuned: bool = False
+    memory: Tensor | None = None
+    owners: Tensor | None = None
 
     @property
     def groups(self) -> Tensor | None:

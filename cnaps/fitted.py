@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 
 from cnaps.config.parts import part_name
+from cnaps.embedder import Embedder
 from cnaps.examples import Examples
+from cnaps.features.pixels import Pixels
 from cnaps.heads.base import Head, HeadLayer, Values
 from cnaps.heads.novelty import class_directions
+from cnaps.heads.patches import PatchHead, remembering
+from cnaps.heads.regression import RegressionHead
 from cnaps.storage.container import with_prefix
 from cnaps.uncertainty.held_out import HeldOut
+from cnaps.uncertainty.held_out_scores import HeldOutScores
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +28,15 @@ class Fitted:
 
     @staticmethod
     def of(model_head: Head, examples: Examples) -> "Fitted":
-        return (Tuned if examples.is_tuned else Fitted)(model_head, examples)
+        kinds = {RegressionHead: Scores, PatchHead: Patches}
+        return kinds.get(type(model_head), Tuned if examples.is_tuned else Fitted)(model_head, examples)
+
+    def with_images(
+        self, examples: Examples, embedder: Embedder, new: Pixels, kept: Tensor | None = None
+    ) -> Examples:
+        """With the features of further images. `kept`, bool, picks among the old examples and the new."""
+        features = torch.cat([examples.features, embedder.embed(new)]) if len(new) else examples.features
+        return replace(examples, features=features if kept is None else features[kept])
 
     @cached_property
     def head(self) -> Head:
@@ -100,3 +113,28 @@ class Tuned(Fitted):
             return self.before_steps.values() | with_prefix("tuned", head.fit(features, targets))
         own = head.fit_with_pile(features, targets, pile.chunk(2, 1)[0], temperature)
         return self.before_steps.values(pile.chunk(2, 1)[1], temperature) | with_prefix("tuned", own)
+
+
+class Scores(Fitted):
+    """Of targets that aren't classes."""
+
+    @cached_property
+    def held_out(self) -> HeldOut:
+        return HeldOutScores.of(
+            self.head, self.examples.features, self.examples.targets, self.examples.groups
+        )
+
+    @property
+    def directions(self) -> Tensor:
+        """No head here reads them, but they tell a classifier the features' width and device."""
+        return self.examples.features[:1]
+
+
+class Patches(Scores):
+    """Of one class. Its examples keep few of their patches, so the images are embedded a chunk at a time."""
+
+    def with_images(
+        self, examples: Examples, embedder: Embedder, new: Pixels, kept: Tensor | None = None
+    ) -> Examples:
+        new = new if kept is None else new.select(kept[len(examples.features) :].nonzero()[:, 0])
+        return remembering(examples, map(embedder.embed, embedder.in_chunks(new)), self.model_head.width)

@@ -9,6 +9,7 @@ is summed apart over the stages of every backbone, and a position shows the larg
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
@@ -22,6 +23,7 @@ from torch.nn import functional as F
 
 from cnaps.backbones.base import Backbone
 from cnaps.features.pixels import Pixels
+from cnaps.heads.patches import distances
 from cnaps.task import Task
 from episodes.classes import Label, Labels, is_ordered, plain_label
 from episodes.images import read_image
@@ -38,13 +40,14 @@ _CELLS = 8
 
 def heat_maps(task: Task, pixels: Pixels, label: Label | Labels | None, size: int | None) -> Iterator[Tensor]:
     """A map [H, W] for each image, as `Classifier.explain` describes it."""
-    columns = _columns(label, task.classes, len(pixels))
+    columns = _columns(None if task.embedder.patches else label, task.classes, len(pixels))
     has_maps = all(each.map_widths for each in (task.embedder.frozen, *task.embedder.frozen.companions))
+    method = _by_patches if task.embedder.patches else _by_gradients if has_maps else _by_hiding
     step = min(task.embedder.chunks.size, _AT_ONCE)
     for start in range(0, len(pixels), step):
         part = slice(start, start + step)
         images, wanted = pixels.raw(part).detach(), None if columns is None else columns[part]
-        pro, con = _blurred((_by_gradients if has_maps else _by_hiding)(task, images, wanted).cpu()).unbind(1)
+        pro, con = _blurred(method(task, images, wanted).cpu()).unbind(1)
         for position, square in enumerate(pro.where(pro >= con, -con), start):
             picture, is_cropped = pixels.picture(position)
             yield _in_frame(square, picture.height, picture.width, is_cropped, size)
@@ -95,9 +98,21 @@ def _columns(label: Label | Labels | None, classes: Sequence[Label], count: int)
     return torch.tensor([classes.index(name) for name in names], dtype=torch.long)
 
 
-def _scores(logits: Tensor, columns: Tensor) -> Tensor:
-    """[Q]: how far each image's class is above the mean of all classes."""
-    return logits.gather(1, columns.to(logits.device)[:, None])[:, 0] - logits.mean(1)
+def _scores(task: Task, logits: Tensor, columns: Tensor) -> Tensor:
+    """[Q]: how far each image's class is above the mean of all classes, if they compete."""
+    return logits.gather(1, columns.to(logits.device)[:, None])[:, 0] - logits.mean(1) * task.has_classes
+
+
+@torch.no_grad()
+def _by_patches(task: Task, images: Tensor, columns: Tensor | None) -> Tensor:
+    """The same of one class: how much further each patch is from the good ones than the image's median."""
+    each, pictures = (
+        distances(task.layer.values["memory"], task.embed(images)),
+        task.embedder.preprocessing.pictures,
+    )
+    side = math.isqrt(each.shape[1] // pictures)
+    excess = (each - each.median(1, keepdim=True).values).clamp(min=0)
+    return _for_and_against(excess.view(-1, pictures, side, side).amax(1, keepdim=True))
 
 
 @torch.inference_mode(False)
@@ -137,7 +152,7 @@ def _by_gradients(task: Task, images: Tensor, columns: Tensor | None) -> Tensor:
     if not logits.requires_grad:
         return _by_hiding(task, images, columns)
     columns = logits.argmax(1) if columns is None else columns.clone()
-    torch.autograd.grad(_scores(logits, columns).sum(), inputs)
+    torch.autograd.grad(_scores(task, logits, columns).sum(), inputs)
     return maps.unflatten(0, (len(images), -1)).sum(1)
 
 
@@ -158,7 +173,7 @@ def _by_hiding(task: Task, images: Tensor, columns: Tensor | None) -> Tensor:
             > 0,
             images,
         )
-        fall = _scores(logits - task.logits(hidden), columns)
+        fall = _scores(task, logits - task.logits(hidden), columns)
         falls, counts = falls + fall[:, None, None, None] * window * _CELLS**2 / 4, counts + window
     return _for_and_against(falls / counts)
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -17,18 +17,56 @@ from episodes.classes import Classes, Labels, as_labels
 
 
 @dataclass(frozen=True)
-class Categorical:
-    """One of several classes: the probabilities are softmax(scores / temperature).
+class Likelihood:
+    """From labels to the targets that a head fits, and from its scores to answers.
 
     Attributes:
+        kind: Its name in files, and for `--task`.
         calibration: The model's rule for a task's temperature.
         pile_factor: The part of the temperature that a pile brought, and the held-out scores lack.
     """
 
+    kind: ClassVar[str]
     classes: Classes
     calibration: Calibration = Calibration()
     temperature: float = 1.0
     pile_factor: float = 1.0
+
+    @staticmethod
+    def encoded(labels: Any) -> Any:
+        """A user's labels as one integer or text for each image, which is what the other methods take."""
+        return as_labels(labels)
+
+    @classmethod
+    def of(cls, labels: Labels, calibration: Calibration | None = None) -> Self:
+        raise NotImplementedError
+
+    def targets(self, labels: Labels, like: Tensor) -> Tensor:
+        """What the head fits, [N, way], on the device and in the dtype of `like`: here one-hot labels."""
+        return F.one_hot(self.classes.columns(labels), len(self.classes.names)).to(like)
+
+    def calibrated(self, fitted: Fitted) -> Self:
+        return self
+
+    def logits(self, scores: Tensor) -> Tensor:
+        return scores / self.temperature
+
+    def answers(self, scores: Tensor, novelty: Tensor) -> Answers:
+        return Answers(scores, torch.zeros_like(novelty), novelty)
+
+    def judged(self, held_out: HeldOut) -> HeldOut:
+        """The held-out scores, calibrated as the queries' are."""
+        return replace(held_out, temperature=self.temperature / self.pile_factor)
+
+    def prediction(self, answers: Answers, held_out: HeldOut, plain_novelty: Tensor | None = None) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Categorical(Likelihood):
+    """One of several classes: the probabilities are softmax(scores / temperature)."""
+
+    kind = "classes"
 
     @classmethod
     def of(cls, labels: Labels, calibration: Calibration | None = None) -> Self:
@@ -36,10 +74,6 @@ class Categorical:
         if (way := len(classes.names)) < 2:
             raise ValueError(f"a task needs images of at least two classes, and this has {way}")
         return cls(classes, calibration or Calibration())
-
-    def targets(self, labels: Labels, like: Tensor) -> Tensor:
-        """What the head fits: one-hot labels [N, way], on the device and in the dtype of `like`."""
-        return F.one_hot(self.classes.columns(labels), len(self.classes.names)).to(like)
 
     def calibrated(self, fitted: Fitted) -> Self:
         """With the temperature that this task's held-out scores call for."""
@@ -65,19 +99,15 @@ class Categorical:
         factor = brentq(excess, 1e-2, 1e2) if excess(1e-2) > 0 > excess(1e2) else 1.0
         return replace(self, temperature=self.temperature * factor, pile_factor=factor)
 
-    def logits(self, scores: Tensor) -> Tensor:
-        return scores / self.temperature
-
-    def judged(self, held_out: HeldOut) -> HeldOut:
-        """The held-out scores, calibrated as the queries' are."""
-        return replace(held_out, temperature=self.temperature / self.pile_factor)
+    def answers(self, scores: Tensor, novelty: Tensor) -> Answers:
+        return Answers.of(scores, novelty)
 
     @torch.no_grad()
     def prediction(
         self, answers: Answers, held_out: HeldOut, plain_novelty: Tensor | None = None
     ) -> Prediction:
         """`plain_novelty` [Q] is that without noise, where the answers have noise in theirs."""
-        answers = Answers(*(values.cpu() for values in answers))
+        answers = answers.on_cpu()
         novelty = answers.novelty if plain_novelty is None else plain_novelty.cpu()
         return Prediction(
             answers, self.classes, held_out, allowed(novelty, answers.log_probs, held_out.allowances)

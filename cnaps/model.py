@@ -22,12 +22,15 @@ from cnaps.config.limits import check_limits
 from cnaps.config.settings import SUMMARY_WIDTH
 from cnaps.embedder import Embedder
 from cnaps.features.pixels import Pixels
+from cnaps.finding import background_of, scorer
 from cnaps.heads.base import Head
 from cnaps.heads.evidence import EvidenceHead
 from cnaps.likelihoods import Categorical
 from cnaps.networks import ConstantSetEncoder, LabelledSetEncoder
 from cnaps.networks.encoder import Encoder, SupportSet, as_encoder
 from cnaps.networks.generator import FilmGenerator, as_generator
+from cnaps.other_likelihoods import Gaussian, kind_of
+from cnaps.other_tasks import finder, other_task
 from cnaps.sampling import sampled_logits
 from cnaps.task import Task
 from cnaps.uncertainty.posterior import has_posterior
@@ -118,7 +121,7 @@ class CNAPs(Weights):
         # Tensors from inference mode can't take part in gradient steps.
         inference, gradients = torch.is_inference_mode_enabled() and not steps, torch.is_grad_enabled()
         with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
-            encoder, generator, head = self._parts()
+            encoder, generator, head = self.parts()
             frozen = self.frozen_embedder(Chunks(self.chunk_size, recompute, lite), images)
             if frozen.preprocessing.pictures > 1 and not self._reads_many_channels():
                 raise ValueError(
@@ -174,6 +177,7 @@ class CNAPs(Weights):
         Args:
             images: N paths, PIL images or arrays, a tensor [N, 3, H, W], or a source with its own labels.
             labels: N integers or N strings. Leave them out for class folders, a label file or a dataset.
+                With one class, `novelty` finds what departs from it. With N lists, an image has any number.
             names: True lets the labels' words count as evidence. A mapping gives their descriptions.
             groups: N values, such as each image's clip or patient. A group is held out as a whole. By default
                 they come from a label file's group column.
@@ -182,15 +186,74 @@ class CNAPs(Weights):
             seed: Picks the steps' crops and the pile's sample.
 
         Raises:
-            ValueError: If there are fewer than two classes, the lengths differ, or an image can't be read.
+            ValueError: If the labels are of mixed kinds, the lengths differ, or an image can't be read.
         """
         images, labels, own_groups = labelled_batch(images, labels)
         # Only what differs from the defaults is passed on, so an override needs only the arguments in use.
         options: dict[str, Any] = {"groups": own_groups if groups is None else groups, "pile": pile}
         options |= {"names": None if names is False else names, "steps": steps or None, "seed": seed or None}
-        return Classifier.of(
-            self.condition(images, labels, **{k: v for k, v in options.items() if v is not None})
+        options = {name: value for name, value in options.items() if value is not None}
+        if (kind := kind_of(labels)) is not Categorical:
+            return Classifier(other_task(self, kind, images, labels, **options))
+        return Classifier.of(self.condition(images, labels, **options))
+
+    def regress(self, images: Images, values: Any, *, groups: Groups | None = None) -> Classifier:
+        """Learn a number from a few images. Its predictions have a `mean` [Q] and an `interval(0.9)`.
+
+        Args:
+            images: N images, as in `adapt`, like `groups`.
+            values: N finite numbers.
+
+        Raises:
+            ValueError: If a value isn't a finite number, all are the same, or the lengths differ.
+
+        Examples:
+            >>> from cnaps import CNAPs
+            >>> estimate = CNAPs.pretrained("resnet18").regress("examples", range(12)).predict("photos")
+            >>> estimate.mean.shape, len(estimate.interval(0.9))
+            (torch.Size([1]), 2)
+        """
+        values = list(map(float, Gaussian.encoded(values)))
+        return Classifier(other_task(self, Gaussian, as_batch(images, len(values)), values, groups))
+
+    @torch.no_grad()
+    @without_autocast()
+    def find(self, examples: Images, pile: Images, *, negatives: Images = (), seed: int = 0) -> Tensor:
+        """Score a pile by how like the examples each image is. A sample of the pile is the background.
+
+        Args:
+            examples: One or more images of what is sought.
+            pile: P images, which are read a chunk at a time.
+            negatives: Images that are known not to be it.
+            seed: Picks that sample.
+
+        Returns:
+            Scores [P], higher for more like them. They rank, and are no probabilities.
+
+        Raises:
+            ValueError: If there is no example, or an image can't be read.
+
+        Examples:
+            >>> from cnaps import CNAPs
+            >>> CNAPs.pretrained("resnet18").find("examples/1", "examples").argmax() // 3
+            tensor(1)
+        """
+        check_limits({"seed": seed})
+        embedder, head = finder(self, examples := as_batch(examples))
+        pixels, wanted, others = embedder.pixels(pile), embedder.embed(examples), embedder.pixels(negatives)
+        if not len(pixels):
+            return torch.zeros(0)
+        sample, scores = background_of(len(pixels), seed), torch.empty(len(pixels))
+        background = embedder.embed(pixels.select(sample))
+        score = scorer(head, wanted, embedder.embed(others) if len(others) else wanted[:0], background)
+        scores[sample], rest = (
+            score(background),
+            torch.ones(len(pixels)).index_fill(0, sample, 0).nonzero()[:, 0],
         )
+        chunks = embedder.in_chunks(pixels.select(rest))
+        for rows, chunk in zip(rest.split(embedder.chunks.size), chunks, strict=False):
+            scores[rows] = score(embedder.embed(chunk))
+        return scores
 
     def forward(
         self,
@@ -300,7 +363,7 @@ class CNAPs(Weights):
         kept.preprocessing = frozen.preprocessing
         return kept
 
-    def _parts(self) -> tuple[Encoder | None, FilmGenerator, Head]:
+    def parts(self) -> tuple[Encoder | None, FilmGenerator, Head]:
         """Without gradients they are copies in eval mode, which a task keeps while the model trains on."""
         encoder, generator, head = self.set_encoder, self.feature_adaptation_network, self.head
         if not torch.is_grad_enabled():

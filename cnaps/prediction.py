@@ -38,6 +38,9 @@ class Answers(NamedTuple):
         log_probs = logits.log_softmax(1)
         return cls(log_probs, _entropy(log_probs), novelty)
 
+    def on_cpu(self) -> "Answers":
+        return Answers(*(values.cpu() for values in self))
+
     @classmethod
     def joined(cls, chunks: Iterable["Answers"]) -> "Answers":
         return cls(*map(torch.cat, zip(*chunks, strict=True)))
@@ -53,7 +56,58 @@ class Answers(NamedTuple):
         return cls(log_probs - math.log(count), entropy / count, novelty / count)
 
 
-class Prediction:
+class Answered:
+    """What every kind of task says of Q images: their `novelty` [Q], and a table."""
+
+    labelling: Classes
+    held_out: HeldOut
+    novelty: Tensor
+    plain_novelty: Tensor
+
+    shown: Pixels | None = None
+    """The first few images, for a notebook. A pickle leaves them out."""
+
+    paths: Sequence[str | None] = ()
+    """Each image's file, where it came from one."""
+
+    def __len__(self) -> int:
+        return len(self.novelty)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"shown": None}
+
+    @property
+    def classes(self) -> list[Label]:
+        """The sorted labels."""
+        return list(self.labelling.names)
+
+    def unknown(self, rate: float = 0.05) -> Tensor:
+        """Which images are of none of the classes. The threshold comes from the support set alone.
+
+        Args:
+            rate: At most about this share of each class's own images is flagged too.
+
+        Returns:
+            bool [Q].
+
+        Raises:
+            ValueError: If `rate` isn't between 0 and 1, or the classifier's file is of version 1.
+        """
+        return self.plain_novelty > self.held_out.unknown_threshold(rate)
+
+    def table(self, coverage: float, rate: float | None, probabilities: bool) -> dict[str, list]:
+        """The columns of `cnaps predict`. Without a rate, `unknown` stays empty."""
+        raise NotImplementedError
+
+    def to_pandas(self, coverage: float = 0.9, unknown_rate: float = 0.05) -> Any:
+        """The table of `cnaps predict --probabilities` as a `DataFrame`, with a row for each image."""
+        import pandas
+
+        table = self.table(coverage, None if self.held_out.novelty is None else unknown_rate, True)
+        return pandas.DataFrame(({"path": self.paths} if any(self.paths) else {}) | table)
+
+
+class Prediction(Answered):
     """The answers for Q images. Tensors are on the CPU, and their columns follow `classes`.
 
     Attributes:
@@ -67,12 +121,6 @@ class Prediction:
         >>> prediction.labels, prediction.probs.shape, prediction.sets(0.9)[0][0]
         (['1'], torch.Size([1, 4]), '1')
     """
-
-    shown: Pixels | None = None
-    """The first few images, for a notebook. A pickle leaves them out."""
-
-    paths: Sequence[str | None] = ()
-    """Each image's file, where it came from one."""
 
     def __init__(
         self, answers: Answers, classes: Classes, held_out: HeldOut, plain_novelty: Tensor | None = None
@@ -94,22 +142,11 @@ class Prediction:
         mixture.shown, mixture.paths = members[0].shown, members[0].paths
         return mixture
 
-    def __len__(self) -> int:
-        return len(self.log_probs)
-
     def __repr__(self) -> str:
         return f"Prediction({len(self)} images, {len(self.classes)} classes)"
 
     def _repr_html_(self) -> str:
         return prediction_html(self, self.shown)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"shown": None}
-
-    @property
-    def classes(self) -> list[Label]:
-        """The sorted labels."""
-        return list(self.labelling.names)
 
     @property
     def labels(self) -> Any:
@@ -135,20 +172,6 @@ class Prediction:
     def mutual_information(self) -> Tensor:
         """How much the samples disagree, [Q]. It is 0 without sampling."""
         return (self.entropy - self.expected_entropy).clamp(min=0)
-
-    def unknown(self, rate: float = 0.05) -> Tensor:
-        """Which images are of none of the classes. The threshold comes from the support set alone.
-
-        Args:
-            rate: At most about this share of each class's own images is flagged too.
-
-        Returns:
-            bool [Q].
-
-        Raises:
-            ValueError: If `rate` isn't between 0 and 1, or the classifier's file is of version 1.
-        """
-        return self.plain_novelty > self.held_out.unknown_threshold(rate)
 
     def sets(self, coverage: float = 0.9) -> list[list[Label]]:
         """The plausible labels of each image. A set always holds the likeliest label.
@@ -247,7 +270,6 @@ class Prediction:
         return Counts(names, self.log_probs.argmax(1).numpy(), truth, level, groups)
 
     def table(self, coverage: float, rate: float | None, probabilities: bool) -> dict[str, list]:
-        """The columns of `cnaps predict`. Without a rate, `unknown` stays empty."""
         order = self.log_probs.argsort(dim=1, descending=True, stable=True)[:, :2]
         best, second = ([self.labelling.names[k] for k in ranked] for ranked in order.T.tolist())
         probs = self.probs.gather(1, order).T.tolist()
@@ -262,13 +284,6 @@ class Prediction:
             "mutual_information": self.mutual_information.tolist(),
             "unknown": [None] * len(self) if rate is None else self.unknown(rate).tolist(),
         } | {f"prob_{name}": column for name, column in each}
-
-    def to_pandas(self, coverage: float = 0.9, unknown_rate: float = 0.05) -> Any:
-        """The table of `cnaps predict --probabilities` as a `DataFrame`, with a row for each image."""
-        import pandas
-
-        table = self.table(coverage, None if self.held_out.novelty is None else unknown_rate, True)
-        return pandas.DataFrame(({"path": self.paths} if any(self.paths) else {}) | table)
 
 
 def checked_shares(shares: Shares, classes: Classes) -> Tensor:

@@ -20,13 +20,17 @@ from cnaps.features.given import ROWS_AT_ONCE, NoBackbone, Rows
 from cnaps.fitted import Fitted
 from cnaps.heads.base import Head, HeadLayer
 from cnaps.heads.given_features import FeatureHead
-from cnaps.likelihoods import Categorical
+from cnaps.heads.patches import PatchHead
+from cnaps.heads.regression import RegressionHead
+from cnaps.other_likelihoods import KINDS
 from cnaps.storage.container import Header, Tensors, under, with_prefix
 from cnaps.task import Task
 from cnaps.uncertainty.calibration import Calibration
 from cnaps.uncertainty.noise import Noise
 from episodes.classes import Classes
 from episodes.preprocessing import Preprocessing
+
+_UNLISTED: dict[str, type[Head]] = {each.name: each for each in (FeatureHead, PatchHead, RegressionHead)}
 
 
 def task_state(task: Task) -> tuple[Header, Tensors]:
@@ -37,6 +41,8 @@ def task_state(task: Task) -> tuple[Header, Tensors]:
         "backbone": reference,
         "head": task.layer.head_name,
         "classes": asdict(likelihood.classes),
+        "kind": likelihood.kind,
+        "scale": {name: value for name, value in vars(likelihood).items() if name in ("centre", "unit")},
         "temperature": likelihood.temperature,
         "pile_factor": likelihood.pile_factor,
         "preprocessing": asdict(embedder.preprocessing),
@@ -67,14 +73,15 @@ def stored_task(
     plain = Embedder(
         frozen, Preprocessing(**header["preprocessing"]), chunks, half=runs_in_half("auto", frozen)
     )
-    kind = FeatureHead if reads_features else find_part(Head, header["head"])
+    kind = _UNLISTED.get(header["head"]) or find_part(Head, header["head"])
     task = Task(
         plain.with_values(values_under("embedder", tensors, like)),
         HeadLayer(kind, values_under("head", tensors, like), header["head"]),
-        Categorical(
+        KINDS[header.get("kind", "classes")](
             Classes(**header["classes"]),
             temperature=float(header["temperature"]),
             pile_factor=float(header.get("pile_factor", 1)),
+            **header.get("scale", {}),
         ),
         Noise.from_dict(header["noise"]),
     )
@@ -96,9 +103,9 @@ def _examples_state(task: Task, fitted: Fitted, support: Support) -> tuple[Heade
         "declared": list(map(sorted, support.declared)),
         "given": support.given,
         "copies": support.copies,
-    }
+    } | ({} if task.has_classes else {"labels": support.labels})
     groups = {
-        "examples": _tensor_fields(examples),
+        "examples": _tensor_fields(replace(examples, memory=None)),  # the head's values hold it
         "support": _tensor_fields(support),
         "model_head": _held(head),
     }
@@ -118,15 +125,17 @@ def _with_examples(task: Task, kind: type[Head], header: Header, tensors: Tensor
         value.data.copy_(tensors[f"model_head.{name}"])
     support = Support(
         Rows(own["features"]) if task.reads_features else None,
-        [task.classes[column] for column in own["targets"].argmax(1).tolist()],
+        header.get("labels") or [task.classes[column] for column in own["targets"].argmax(1).tolist()],
         header["keys"],
         tensors.get("support.thumbnails"),
         list(map(frozenset, header["declared"])),
         tensors["support.positions"],
         header["given"],
         header["copies"],
+        task.has_classes,
     )
     most = None
+    own |= {"memory": task.layer.values["memory"]} if kind is PatchHead else {}
     examples = Examples(
         **own, find_groups=support.find_groups, amount=header["amount"], is_tuned=task.layer.is_tuned
     )

@@ -1,4 +1,4 @@
-"""The classifier as a scikit-learn estimator."""
+"""The classifier and the regressor as scikit-learn estimators."""
 
 import os
 import warnings
@@ -22,7 +22,7 @@ from episodes.batches import as_batch
 
 try:
     from scipy.sparse import issparse
-    from sklearn.base import BaseEstimator, ClassifierMixin
+    from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted, validate_data
 except ImportError:
@@ -31,7 +31,7 @@ except ImportError:
         "or `pip install --upgrade scikit-learn`"
     ) from None
 
-__all__ = ["FewShotClassifier"]
+__all__ = ["FewShotClassifier", "FewShotRegressor"]
 
 
 class _SharedCache(FeatureCache):
@@ -137,15 +137,53 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         return self.classes_[columns]
 
     def _model(self) -> CNAPs:
-        if isinstance(self.model, CNAPs):
-            model = view_of(self.model)
-        else:
-            file = model_file(self.model).resolve()
-            model = view_of(_opened(file, file.stat().st_mtime_ns, self.device))
-        model.cache = model.cache or _CACHE
+        model = _cached(self.model, self.device)
         if self.frozen and 0 in model.architecture.with_fallback(False).amounts:
             model.architecture = replace(model.architecture, amounts=(0.0,))
         return model
+
+
+class FewShotRegressor(RegressorMixin, BaseEstimator):
+    """`CNAPs.regress` for scikit-learn. `X` is N paths, PIL images or arrays of pixels.
+
+    Args:
+        model: As in `FewShotClassifier`, like `device`.
+
+    Attributes:
+        regressor_: What `CNAPs.regress` gave, whose predictions also have intervals.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> from cnaps.sklearn import FewShotRegressor
+        >>> paths = sorted(Path("examples").glob("*/*.jpg"))
+        >>> FewShotRegressor("resnet18").fit(paths, range(12)).predict(paths).shape
+        (12,)
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | CNAPs = SHIPPED[0], *, device: str = "cpu") -> None:
+        self.model, self.device = model, device
+
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
+        """Learn the numbers `y` [N] of N images. `groups` [N] are as in `CNAPs.adapt`."""
+        y = validate_data(self, y=y, y_numeric=True)
+        self.regressor_ = _cached(self.model, self.device).regress(_images(X, len(y)), y, groups=groups)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The means [Q] of Q images."""
+        check_is_fitted(self)
+        estimate: Any = self.regressor_.predict(_images(X))
+        return estimate.mean.numpy()
+
+
+def _cached(model: str | os.PathLike[str] | CNAPs, device: str) -> CNAPs:
+    """A view of the model that shares its features with other estimators."""
+    if not isinstance(model, CNAPs):
+        file = model_file(model).resolve()
+        model = _opened(file, file.stat().st_mtime_ns, device)
+    view = view_of(model)
+    view.cache = view.cache or _CACHE
+    return view
 
 
 @lru_cache(maxsize=3)

@@ -22,7 +22,7 @@ from cnaps.fitted import Fitted
 from cnaps.heads.base import HeadLayer
 from cnaps.heads.groups import content_order
 from cnaps.heads.pile import sample_size
-from cnaps.likelihoods import Categorical
+from cnaps.likelihoods import Categorical, Likelihood
 from cnaps.prediction import Answers
 from cnaps.uncertainty.noise import Noise
 from cnaps.uncertainty.selection import is_embedded
@@ -53,7 +53,7 @@ class Task:
 
     embedder: Embedder
     layer: HeadLayer
-    likelihood: Categorical
+    likelihood: Likelihood
     noise: Noise
     fitted: Fitted | None = None
     support: Support | None = None
@@ -64,11 +64,11 @@ class Task:
     @classmethod
     @without_autocast()
     def of(
-        cls, embedder: Embedder, fitted: Fitted, likelihood: Categorical, noise: Noise, **more: Any
+        cls, embedder: Embedder, fitted: Fitted, likelihood: Likelihood, noise: Noise, **more: Any
     ) -> Self:
         """Fit the head to its examples, beside their pile if it gains from one, and calibrate it."""
         layer, likelihood, examples = fitted.layer, likelihood.calibrated(fitted), fitted.examples
-        if (pile := examples.pile) is not None:
+        if (pile := examples.pile) is not None and isinstance(likelihood, Categorical):
             layer = fitted.layer_with_pile(pile, likelihood.temperature)
             likelihood = likelihood.as_confident(fitted.layer(pile), layer(pile))
         return cls(embedder, layer, likelihood, noise, fitted, **more)
@@ -79,7 +79,19 @@ class Task:
     @property
     def summary(self) -> str:
         width, side = self.embedder.frozen.width, self.embedder.preprocessing.image_size
-        return f"{len(self.classes)} classes, {f'{width} features' if self.reads_features else f'{side} px'}"
+        kind = f"{len(self.classes)} classes" if self.has_classes else self.likelihood.kind
+        return f"{kind}, {f'{width} features' if self.reads_features else f'{side} px'}"
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether it chooses one of several classes."""
+        return isinstance(self.likelihood, Categorical)
+
+    def check_classes(self, wanted: str) -> None:
+        if not self.has_classes:
+            raise ValueError(
+                f"only a task of classes has {wanted}, and this is a {self.likelihood.kind} task"
+            )
 
     @property
     def reads_features(self) -> bool:
@@ -121,7 +133,7 @@ class Task:
 
     def answers(self, directions: Tensor, features: Tensor) -> Answers:
         """Probabilities and novelty of features [Q, d], beside the classes' directions [way, d]."""
-        return Answers.of(self.score(features), self.layer.novelty_beside(directions, features))
+        return self.likelihood.answers(self.score(features), self.layer.novelty_beside(directions, features))
 
     def refit(self, examples: Examples, **changes: Any) -> Self:
         """The same model's head, fitted to other examples. `changes` replace further fields."""
@@ -132,20 +144,21 @@ class Task:
     def updated(self, support: Support, new: Pixels) -> Self:
         """With the head refitted to `support`, which is some of its own examples and then some of `new`."""
         fitted, old = self.learned("updating")
-        examples, likelihood = fitted.examples, Categorical.of(support.labels, self.likelihood.calibration)
+        examples, likelihood = (
+            fitted.examples,
+            self.likelihood.of(support.labels, self.likelihood.calibration),
+        )
         kept = torch.isin(torch.cat([old.positions, old.given + torch.arange(len(new))]), support.positions)
 
-        def joined(embedder: Embedder, features: Tensor) -> Tensor:
-            return (torch.cat([features, embedder.embed(new)]) if len(new) else features)[kept]
-
         targets = likelihood.targets(support.labels, examples.targets)
-        features = joined(self.embedder, examples.features)
-        examples = replace(examples, features=features, targets=targets, find_groups=support.find_groups)
+        examples = replace(examples, targets=targets, find_groups=support.find_groups)
+        examples = fitted.with_images(examples, self.embedder, new, kept)
         if names := self.options.get("names"):
             texts = embed_names(self.embedder.frozen, names, likelihood.classes.names)
-            examples = replace(examples, texts=texts.to(features))
+            examples = replace(examples, texts=texts.to(targets))
         if (most := self.most_film) and most.features is not None:
-            most = most._replace(features=joined(most.embedder, most.features))
+            small = fitted.with_images(replace(examples, features=most.features), most.embedder, new, kept)
+            most = most._replace(features=small.features)
         return self.refit(examples, support=support, likelihood=likelihood, most_film=most)
 
     def readapted_to(self, support: Support) -> Self:
@@ -171,6 +184,7 @@ class Task:
 
     def with_pile(self, pile: Images, seed: int = 0) -> Self:
         """The task as shaped by a sample of these unlabelled images, or of their features [P, d]."""
+        self.check_classes("a pile")
         fitted, most = self.learned("a pile")[0], sample_size(len(self.classes))
         examples, embedder, options = fitted.examples, self.embedder, self.options
         are_features = (

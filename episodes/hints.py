@@ -24,6 +24,7 @@ class Hints:
     distinct_labels: bool = False  # labels that look alike, such as "a" and "A", are different classes
     channels: Sequence[int] | None = None
     channel_count: int | None = None  # what a task's examples have, as `Samples.count` says
+    task: str = "classes"  # or "multi-label" or "regression", for what a label file's cells hold
     # Gives some of the source's images, which set the range for all, and then that range.
     typical: list[Callable] = field(default_factory=list, init=False, repr=False, compare=False)
     fitted: list[Any] = field(default_factory=list, init=False, repr=False, compare=False)

@@ -30,6 +30,10 @@ _FILLERS = _IMAGES | _LISTS | {"set", "sets", "all", "part", "v", "raw", "final"
 _MASKS = _TRUTH | {"mask", "masks", "segmentation", "segmentations", "trimaps"}
 
 
+JOINED = " | "
+"""What stands between an image's labels, where it has several."""
+
+
 def composed(name: str) -> str:
     """One spelling for accented letters, which macOS stores in two parts and Windows in one."""
     return unicodedata.normalize("NFC", name)
@@ -42,8 +46,10 @@ def as_seen(text: str) -> str:
 
 def check_distinct(labels: Iterable[object], hints: Hints, where: object = "") -> None:
     """Raise `DataError` for labels that may be one class typed in two ways, as "CLOUDY" and "cloudy"."""
-    if hints.distinct_labels:
+    if hints.distinct_labels or hints.task == "regression":
         return
+    if hints.task == "multi-label":
+        labels = [name for label in labels for name in str(label).split(JOINED)]
     alike = defaultdict(list)
     for label in dict.fromkeys(map(str, labels)):
         alike[_bare(label)].append(repr(label))

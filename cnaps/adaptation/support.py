@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from os import PathLike
 from typing import Any, Self
 
@@ -43,6 +44,7 @@ class Support:
         positions: [N], among all the images that were given.
         given: How many those were.
         copies: How many of them were left out as copies.
+        by_class: Whether the labels are classes, within which look-alikes stand out.
     """
 
     pixels: Pixels | None
@@ -53,6 +55,7 @@ class Support:
     positions: Tensor
     given: int
     copies: int = 0
+    by_class: bool = True
 
     @classmethod
     @torch.no_grad()
@@ -106,6 +109,7 @@ class Support:
             torch.cat([self.positions, self.given + new.positions]),
             self.given + new.given,
             self.copies,
+            self.by_class,
         )
         # A row of features that many examples have is a common value, and no one item to correct.
         common = {key for key, count in Counter(keys[:old]).items() if count > 1 and not small}
@@ -124,15 +128,16 @@ class Support:
     @cached_property
     @outside_transforms()
     def _groups(self) -> Tensor | None:
-        columns = Classes.of(self.labels).columns(self.labels)
+        columns = Classes.of(self.labels).columns(self.labels) * self.by_class
         ties: list[list[Hashable]] = [
             [key, *names] for key, names in zip(self.keys, self.declared, strict=True)
         ]
         if self.thumbnails is not None and not all(self.declared):
             rows, joined = self._first_copies(), set[int]()
-            for row, scene in zip(
-                rows, find_scenes(self.thumbnails[rows], columns[rows]).tolist(), strict=True
-            ):
+            scenes = find_scenes(self.thumbnails[rows], columns[rows])
+            # A look that most examples share, as good parts under one camera do, is the queries' too.
+            is_usual = (2 * scenes.bincount()[scenes] > len(scenes)) & (not self.by_class)
+            for row, scene in compress(zip(rows, scenes.tolist(), strict=True), ~is_usual):
                 # A scene may join a declared group, and never joins two.
                 if not self.declared[row] or scene not in joined:
                     ties[row].append(scene)

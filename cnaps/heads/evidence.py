@@ -232,7 +232,7 @@ class EvidenceHead(Head):
     def __init__(self, width: int, backbone: Backbone, nuisances: int = 0) -> None:
         super().__init__(width)
         self.views = views_of(backbone)
-        start = torch.cat([_starting_shares(self.views).log(), torch.tensor(_START)])
+        start = torch.cat([starting_shares(self.views).log(), torch.tensor(_START)])
         # A row for the frozen backbone, and what the whole of the FiLM adds to it.
         self.prior = nn.Parameter(torch.stack([start, torch.zeros_like(start)]))
         self.by_size = nn.Parameter(torch.zeros(3, len(start)))
@@ -304,7 +304,7 @@ class EvidenceHead(Head):
         return self.for_task(Examples(features, targets)).fit(features, targets)
 
 
-def _starting_shares(views: list[View]) -> Tensor:
+def starting_shares(views: list[View]) -> Tensor:
     """[V]. Most goes to the first backbone, and most of each backbone's share to its final features."""
     shares, companions = [], views[-1].backbone
     for number, count in Counter(view.backbone for view in views).items():

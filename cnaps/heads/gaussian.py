@@ -80,19 +80,19 @@ class GaussianRidge(Head):
         self.ridge, self.inducing, self.softening = ridge, inducing, softening
 
     def fit(self, features: Tensor, targets: Tensor) -> Values:
-        return self.ridge.fit(features, targets) | self._posterior.values
+        return self.ridge.fit(features, targets) | self.posterior.values
 
     def fit_with_pile(self, features: Tensor, targets: Tensor, pile: Tensor, temperature: float) -> Values:
-        return self.ridge.fit_with_pile(features, targets, pile, temperature) | self._posterior.values
+        return self.ridge.fit_with_pile(features, targets, pile, temperature) | self.posterior.values
 
     def held_out_logits(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
         means = self.ridge.held_out_logits(features, targets, groups)
-        return _softened(self._posterior.values, means, self._held_out_variances)
+        return _softened(self.posterior.values, means, self.held_out_variances)
 
     def held_out_novelty(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
         means = self.ridge.held_out_logits(features, targets, groups)
         distance = held_out_cosine_novelty(features, targets, groups).to(features)
-        return _novelty(self._posterior.values, means, self._held_out_variances, distance)
+        return _novelty(self.posterior.values, means, self.held_out_variances, distance)
 
     def held_out_loss(self, features: Tensor, targets: Tensor, groups: Tensor | None = None) -> Tensor:
         return self.ridge.held_out_loss(features, targets, groups)
@@ -104,9 +104,9 @@ class GaussianRidge(Head):
         return self.ridge.film_score(features, targets, groups)
 
     @cached_property
-    def _held_out_variances(self) -> Tensor:
+    def held_out_variances(self) -> Tensor:
         """[N]. Leaving out the inducing images B adds w_Bᵀ Q_BB⁻¹ w_B, where w are their kriging weights."""
-        values, positions, solver = self._posterior
+        values, positions, solver = self.posterior
         features, groups, precision = self.ridge.features, self.ridge.groups, _precision(solver)
         variances = torch.cat([predictive_variance(values, part) for part in features.split(_ROWS_AT_ONCE)])
         if groups is None:
@@ -122,7 +122,7 @@ class GaussianRidge(Head):
         return variances
 
     @cached_property
-    def _posterior(self) -> _Posterior:
+    def posterior(self) -> _Posterior:
         ridge, kernel = self.ridge, self.ridge.kernel
         positions = _spread_over_classes(ridge.features, ridge.targets, self.inducing)
         rows = ridge.features[positions]

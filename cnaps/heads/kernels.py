@@ -75,6 +75,14 @@ def subsample_support(
     return features[order], targets[order][:, columns], columns
 
 
+def sample_of_groups(features: Tensor, groups: Tensor | None) -> Tensor:
+    """The same where there are no classes: positions of at most 200 examples, each of another group."""
+    order = content_order(features)
+    if groups is not None:
+        order = order[sorted({group: i for i, group in enumerate(groups[order].tolist())}.values())]
+    return order[:_SUBSAMPLE]
+
+
 def mixed_solver(kernels: Kernels, weights: Tensor, noise: Tensor) -> Solver:
     """The solver of Σ wᵥKᵥ + noise·I, from weights [..., V] and noise [...]."""
     mixed = weights[..., None, :] @ kernels.grams.flatten(-2)

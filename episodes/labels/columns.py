@@ -4,7 +4,7 @@ import json
 import os
 import re
 from ast import literal_eval
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from numbers import Real
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from episodes.errors import DataError, log, some_of
 from episodes.finding import has_image_suffix
 from episodes.hints import Hints
 from episodes.labels.table import NoLabels, Table, text_of
+from episodes.labels.values import is_number, joined, numbers
 from episodes.naming import UNKNOWN, as_seen, is_masks, is_unlabelled, split_named
 
 # Names without case or punctuation. An earlier line wins, and two of one line are ambiguous.
@@ -125,10 +126,15 @@ def read_columns(table: Table, hints: Hints, has_folders: bool = False) -> Colum
     """With `has_folders`, a table without labels may take them from the folders of its images."""
     images = image_column(table, hints)
     rest = [name for name in table.columns if name != images]
-    chosen = _label_columns(table, rest, hints, has_folders)
+    is_other = hints.task in ("multi-label", "regression")
+    chosen = (
+        _value_columns(table, rest, hints) if is_other else _label_columns(table, rest, hints, has_folders)
+    )
     rest = [name for name in rest if name not in chosen]
     if not chosen:
         labels, note = [""] * len(table.numbers), "labels from the folders"
+    elif is_other:
+        labels, note = _values(table, chosen, hints), f"labels from {some_of(list(map(repr, chosen)), 12)}"
     elif len(chosen) > 1:
         labels, note = _one_hot(table, chosen), "a column for each class"
     else:
@@ -221,6 +227,50 @@ def _label_columns(table: Table, rest: list[str], hints: Hints, has_folders: boo
     return [only]
 
 
+def _value_columns(table: Table, rest: list[str], hints: Hints) -> list[str]:
+    """The column of numbers or of joined labels, or a column of 0 and 1 for each label."""
+    if hints.label_column or table.labels_among is not None:
+        return _label_columns(table, rest, hints, False)
+    known = {
+        *_OTHERS,
+        *_FLAGS,
+        *_PATH_RANKS,
+        *_GROUP_RANKS,
+        "split",
+        "unknown",
+        _key(hints.group_column or ""),
+    }
+    left = [name for name in rest if _key(name) not in known]
+
+    def mostly(name: str, fits: Callable[[str], bool]) -> bool:
+        """A slip in a few cells must be reported, and not lose the column."""
+        texts = list(filter(None, table.texts(name)))
+        return sum(map(fits, texts)) > 0.8 * len(texts)
+
+    if hints.task == "regression":
+        left = [name for name in left if mostly(name, lambda text: is_number(text.replace(",", ".")))]
+        return [_only(table, _best(left, _LABEL_RANKS | {"value": 0}) or left, "label", "the numbers")]
+    named = _best(rest, _LABEL_RANKS)
+    bits = [name for name in left if name not in named and mostly(name, lambda text: text.lower() in _BITS)]
+    if named and len(bits) > 1:
+        raise DataError(
+            f"{table.where}: the labels may be in {named[0]!r}, or in the columns {some_of(bits)}: name the "
+            "first with --label_column, or remove it"
+        )
+    return bits if bits and not named else [_only(table, named or left, "label", "the labels")]
+
+
+def _values(table: Table, chosen: list[str], hints: Hints) -> list[str]:
+    if hints.task == "regression":
+        return numbers(table, chosen[0])
+    if len(chosen) > 1 or (_key(chosen[0]) not in _LABEL_RANKS and _are_bits(table, chosen[0])):
+        return joined(table, _marked(table, chosen), may_split=False)
+    cells = list(map(_labels_in, table.columns[chosen[0]]))
+    if blanks := [row for row, own in enumerate(cells) if any(map(NO_VALUE.fullmatch, own))]:
+        raise DataError(f"{table.place(blanks[0])}: leave the cell empty for no labels, or remove the row")
+    return joined(table, cells, may_split=all(len(own) < 2 for own in cells))
+
+
 def _are_bits(table: Table, name: str) -> bool:
     return all(text_of(cell).lower() in _BITS for cell in table.columns[name])
 
@@ -242,6 +292,10 @@ def _group_names(table: Table, column: str) -> list[str]:
 
 
 def _one_hot(table: Table, columns: list[str]) -> list[str]:
+    return [_single(table, row, names) for row, names in enumerate(_marked(table, columns))]
+
+
+def _marked(table: Table, columns: list[str]) -> list[list[str]]:
     marked: list[list[str]] = [[] for _ in table.numbers]
     for name in columns:
         for row, text in enumerate(table.texts(name)):
@@ -249,7 +303,7 @@ def _one_hot(table: Table, columns: list[str]) -> list[str]:
                 raise DataError(f"{table.place(row)}: the column {name!r} holds {text!r}, and not 0 or 1")
             if bit and not is_unlabelled(name):
                 marked[row].append(name)
-    return [_single(table, row, names) for row, names in enumerate(marked)]
+    return marked
 
 
 def _labels(table: Table, column: str, hints: Hints) -> list[str]:

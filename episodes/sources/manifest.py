@@ -111,7 +111,9 @@ def list_rows(table: Table, hints: Hints, locator: Locator, split: str | None) -
     columns, cells = read_columns(table, hints, has_folders=True), locator.cells(table, hints)
     bare, in_memory = columns.from_folders, "memory" in table.kind
     roots = list(map(Path, locator.roots))
-    names, name_files = class_names(set(columns.labels) - {""}, [] if in_memory else roots)
+    names, name_files = class_names(
+        set(columns.labels) - {""}, [] if in_memory or hints.task != "classes" else roots
+    )
     rows, missing, unlabelled, videos = [], [], [], []
     for position, cell in enumerate(cells):
         label, own = columns.labels[position], columns.splits[position] or split
