@@ -30,7 +30,7 @@ from cnaps.uncertainty import Noise
 from cnaps.uncertainty.held_out import HeldOut
 from cnaps.uncertainty.held_out_scores import HeldOutScores
 from cnaps.uncertainty.selection import is_embedded
-from episodes.batches import Images, labelled_batch
+from episodes.batches import Images, is_features, labelled_batch
 from episodes.classes import Label, Labels
 
 Embed = Callable[[Embedder, Tensor], Tensor]
@@ -238,8 +238,10 @@ class Classifier(HubMixin):
         """`predict` for images whose features [Q, d] from `embed` are known, as a tensor or an array."""
         if self.task.reads_features:
             features = self.task.embedder.pixels(features)[:]
-        elif not is_embedded(
-            features, features.shape[-1] if self.task.embedder.patches else self.directions.shape[1]
+        elif not (
+            is_features(features)
+            if self.task.embedder.patches
+            else is_embedded(features, self.directions.shape[1])
         ):
             raise ValueError(
                 "predict_features takes a float matrix [Q, d] from embed: give images to predict"

@@ -86,7 +86,7 @@ class Gaussian(Likelihood):
             raise ValueError(f"values must be a list, an array or a tensor, not {type(labels).__name__}")
         values = [each.tolist() if hasattr(each, "tolist") else each for each in labels]
         for position, value in enumerate(values):
-            if not (isinstance(value, Real) and abs(value) < math.inf):
+            if not (isinstance(value, Real) and math.isfinite(value)):
                 raise ValueError(f"each image needs one finite number, and image {position} has {value!r}")
         return [repr(float(value)) for value in values]
 

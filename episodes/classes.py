@@ -13,7 +13,7 @@ from torch import Tensor
 from episodes.errors import DataError
 
 Label = int | str
-Labels = Tensor | np.ndarray | Iterable[Label]
+Labels = Tensor | np.ndarray | Iterable[Label] | Iterable[Iterable[Label]]
 
 
 @dataclass(frozen=True)

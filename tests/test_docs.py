@@ -109,3 +109,16 @@ def test_the_commands_that_count_and_catch_run(manual_folder):
         run_commands(line.replace("--audit 50", "--audit 9") + " --model resnet18")
         Path("audit.csv").write_text(re.sub(",$", ",crack", Path("audit.csv").read_text(), flags=re.M))
     assert ",crack," in Path("counts.csv").read_text() and "flagged_crack" in Path("flags.csv").read_text()
+
+
+def test_the_commands_of_other_tasks_run(manual_folder):
+    Path("examples/0").rename("good"), Path("examples/1").rename("parts")
+    images = [*Path("good").iterdir(), *Path("examples/2").iterdir()]
+    Path("leaves.csv").write_text("path,rust\n" + "".join(f"{p},{n // 3}\n" for n, p in enumerate(images)))
+    Path("cells.csv").write_text(Path("leaves.csv").read_text())
+    Path("checked.csv").write_text("path,count\nparts/0.jpg,1\nparts/1.jpg,0\n")
+    for block in blocks(ROOT / "docs" / "other-tasks.md", "sh"):
+        run_commands(block.strip() + " --model resnet18")
+    assert all(
+        Path(f"{name}.csv").read_text().count("parts") == 3 for name in ("faults", "tags", "values", "ranked")
+    )

@@ -20,6 +20,7 @@ from cnaps.labelling.file_cache import FileCache
 from cnaps.labelling.piles import is_worth_a_pile, with_pile
 from cnaps.labelling.queries import Queries, find_queries
 from cnaps.model import CNAPs
+from cnaps.storage.container import saved_kind
 from cnaps.storage.models import MODEL_FILE, shipped_path
 from episodes.errors import DataError, counted, some_of
 from episodes.finding import expand_wildcards
@@ -44,11 +45,14 @@ class Adapting:
         sampling: Sampling,
         outputs: Outputs,
         seed: int = 0,
+        unlabelled_as: str | None = None,
     ) -> None:
         self._task, self._machine, self._sampling, self._outputs = task, machine, sampling, outputs
-        self.hints, self._seed, self.piled = Hints(**reading.hints()), seed, 0
+        self.kind = kind_of(task)
+        self.hints, self._seed, self.piled = Hints(**reading.hints(), task=self.kind), seed, 0
+        unlabelled_as = "good" if self.kind == "one-class" else unlabelled_as
         hints = replace(self.hints, group_column=task.groups)
-        self.examples = read_examples(paths(task.support), hints, task.skip_corrupt)
+        self.examples = read_examples(paths(task.support), hints, task.skip_corrupt, unlabelled_as)
         self.check: Check | None = None
         self.cache = FileCache(task.cache_gb)
 
@@ -73,7 +77,9 @@ class Adapting:
             classifier = self._learned(loaded) if task.support or not loaded else loaded
             # A saved classifier answers as it was saved, unless it learns, and it keeps any pile that it has.
             fitted = members(classifier)[0].task.fitted
-            is_open = bool(task.support and fitted and fitted.examples.pile is None)
+            is_open = bool(
+                task.support and self.kind == "classes" and fitted and fitted.examples.pile is None
+            )
             if len(pile):
                 classifier = self._with_pile(classifier, pile, "of --pile")
             elif queries and (always or (is_open and is_worth_a_pile(classifier, len(queries)))):
@@ -105,13 +111,21 @@ class Adapting:
     def _adapted(self) -> AnyClassifier:
         task, examples = self._task, self.examples
         classes, total = examples.classes, len(examples.support)
-        if len(classes) < 2:
+        if self.kind == "one-class" and len(classes) != 1:
+            raise DataError(
+                f"--task one-class takes good examples alone, and these have {some_of(classes) or 'none'}"
+            )
+        if self.kind == "classes" and len(classes) < 2:
             has = f"only the class {classes[0]}" if classes else "no labelled images"
-            raise DataError(f"{', '.join(task.support)} has {has}: at least two classes are needed")
+            raise DataError(
+                f"{', '.join(task.support)} has {has}: at least two classes are needed. "
+                "For departures from one, add --task one-class"
+            )
         names = read_descriptions(task.names, classes) if isinstance(task.names, str) else task.names
         models = self.models()
-        say(f"{examples}\nAdapting to {total:,} examples of {len(classes)} classes")
-        count = total if task.full_adaptation else examples.adapting_count()
+        of = f"of {len(classes)} classes" if self.kind == "classes" else f"for a {self.kind} task"
+        say(f"{examples}\nAdapting to {total:,} examples {of}")
+        count = total if task.full_adaptation or self.kind != "classes" else examples.adapting_count()
         if count < total:
             say(f"The last {total - count:,} refit only the head. --full_adaptation adapts to them too")
         classifier = examples.adapt(models, count, names=names or None, steps=task.steps, seed=self._seed)
@@ -150,7 +164,8 @@ class Adapting:
         classifier.noise = chosen_noise(classifier.noise, self._sampling)
         classifier.chunk_size = machine.chunk_size or classifier.chunk_size
         size = task.embedder.preprocessing.image_size
-        say(f"Using {file} at {size} px, with {len(classifier.classes)} classes")
+        of = f"with {len(classifier.classes)} classes" if task.has_classes else f"for a {self.kind} task"
+        say(f"Using {file} at {size} px, {of}")
         return classifier
 
     def _protect_backbones(self, backbone: Backbone) -> None:
@@ -158,6 +173,19 @@ class Adapting:
         self._outputs.protect(
             [getattr(each.origin, "name", None) for each in (backbone, *backbone.companions)]
         )
+
+
+def kind_of(task: Source) -> str:
+    """What --task says, or the saved classifier."""
+    saved = task.classifier and saved_kind(Path(task.classifier).expanduser())
+    if saved and task.task not in (None, saved):
+        raise ValueError(f"{task.classifier} was saved for --task {saved}")
+    return saved or task.task or "classes"
+
+
+def refuse_other_kinds(task: Source, command: str) -> None:
+    if (kind := kind_of(task)) != "classes":
+        raise ValueError(f"`cnaps {command}` serves tasks of classes, and not --task {kind}")
 
 
 def paths(names: Iterable[str]) -> list[Path]:

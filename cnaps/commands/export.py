@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from cnaps.commands.adapting import Adapting, checked_outputs, output_path, say
+from cnaps.commands.adapting import Adapting, checked_outputs, output_path, refuse_other_kinds, say
 from cnaps.commands.options.export import Export
 from cnaps.commands.options.predict import Source
 from cnaps.commands.options.shared import Machine, Reading, Sampling
@@ -16,6 +16,7 @@ def run(options: Export, task: Source, reading: Reading) -> None:
         raise ValueError(
             "leave out --value_range and --channels: a saved classifier is exported with its own range"
         )
+    refuse_other_kinds(task, "export")
     out = output_path("--out", options.out, ".onnx")
     assert out is not None
     outputs = checked_outputs([out], options.overwrite, task)

@@ -13,7 +13,7 @@ def next_commands(support: Sequence[str]) -> list[tuple[str, str]]:
     words = invocation.current.words
     again = _without(words, "--support", "--overwrite", "--resume")
     if words[1] != "suggest":
-        return [("To predict again", _line([*again, "--overwrite", "--support", *support]))]
+        return [(f"To {words[1]} again", _line([*again, "--overwrite", "--support", *support]))]
     # The table of picks may have been filled in by hand, so it is never written over.
     more = _without(again, "--out")
     rest = ["cnaps", "predict", *_without(more, "--count", "--gallery")[2:], "--out", "predictions.csv"]

@@ -12,7 +12,7 @@ from itertools import chain, starmap
 from pathlib import Path
 from typing import IO, Any
 
-from cnaps.commands.adapting import Adapting, checked_outputs, model_files, output_path, paths, say
+from cnaps.commands.adapting import Adapting, checked_outputs, kind_of, model_files, output_path, paths, say
 from cnaps.commands.common import check_sampled
 from cnaps.commands.next_round import next_commands
 from cnaps.commands.options.predict import Predict, Source
@@ -20,9 +20,10 @@ from cnaps.commands.options.shared import Machine, Reading, Sampling
 from cnaps.config.settings import Inference
 from cnaps.features.cache import digest
 from cnaps.labelling.audit import Audit, write_counts
-from cnaps.labelling.examples import LabelledFiles, check_spellings, members, read_source
+from cnaps.labelling.examples import LabelledFiles, check_spellings, label_of, members, read_source
 from cnaps.labelling.files import content_of
 from cnaps.labelling.gallery import Gallery
+from cnaps.labelling.other_truths import COMPARISONS, Errors
 from cnaps.labelling.overlays import FILE_SIDE, check_folder, overlays, write_overlays
 from cnaps.labelling.progress import with_progress
 from cnaps.labelling.queries import Queries, find_queries
@@ -36,6 +37,14 @@ from episodes.collecting import Labelled
 from episodes.errors import DataError, counted, log, some_of
 from episodes.hints import Hints
 from episodes.images import LazyImage
+
+_OF_CLASSES = ("shares", "recall", "audit", "steps", "pile", "transductive", "samples", "model")
+_ONLY_FOR = dict.fromkeys(_OF_CLASSES, ["classes"]) | {
+    "names": ["classes", "multi-label"],
+    "sort_into": ["classes", "one-class"],
+    "gallery": ["classes", "one-class", "multi-label"],
+    "plot": ["regression"],
+}
 
 
 @dataclass(frozen=True)
@@ -76,8 +85,9 @@ def run(
     page = output_path("--gallery", options.gallery, ".html", ".htm")
     save = output_path("--save", options.save, ".safetensors")
     copies = Path(options.sort_into).expanduser() if options.sort_into else None
+    plot = output_path("--plot", options.plot, ".png", ".svg", ".pdf")
     counts = output_path("--counts", options.counts, ".csv")
-    sources, files = paths(options.query), [path for path in (out, page, save, counts) if path]
+    sources, files = paths(options.query), [path for path in (out, page, save, counts, plot) if path]
     # A job that always gives --resume may have finished its table. What exists then stays as it is.
     is_finished = options.resume and not options.overwrite and out is not None and out.is_file()
     missing = [path for path in files if not (is_finished and path.exists())]
@@ -112,6 +122,8 @@ def run(
         classes = list(map(str, classifier.classes))
         if truth:
             check_spellings([*classes, *truth.labels], adapting.hints)
+            for label in truth.labels:  # refused before any query is answered
+                label_of(label, adapting.kind)
         if audit:
             audit.names(classes)
         for member in members(classifier) if options.recall else ():
@@ -132,11 +144,13 @@ def run(
             if inference.samples == 1 and any(each.early_exit for each in members(classifier)):
                 say("Easy images are answered at a smaller size")
             table = _label(labeller, queries, journal, bool(adapting.piled))
-            _summarise(table, out, bool(audit))
+            _summarise(table, out, adapting.kind == "classes" and not audit)
             if out and is_finished:
                 _check_finished(table, out)
         if truth:
-            gallery.comparison = compare(table, truth, classifier.classes, examples)
+            gallery.comparison = compare(
+                table, truth, classifier.classes, examples, COMPARISONS[adapting.kind]
+            )
             say(f"True labels from {truth.description}\n{gallery.comparison}")
         if audit:
             report, count_rows = audit.report(table, classes, examples, inference.coverage)
@@ -151,6 +165,8 @@ def run(
             with outputs.together():
                 if out in missing:
                     table.write(out)
+                if plot in missing and isinstance(gallery.comparison, Errors):
+                    gallery.comparison.plot(plot)
                 if counts in missing:
                     write_counts(counts, count_rows)
                 if save in missing:
@@ -165,6 +181,7 @@ def run(
         for name, path in {
             "table": out,
             "table of counts": counts,
+            "plot": plot,
             "classifier": save,
             "gallery": page,
         }.items():
@@ -178,6 +195,11 @@ def run(
 
 def _check_flags(options: Predict, task: Source, inference: Inference, sampling: Sampling) -> None:
     check_sampled(sampling, inference.samples)
+    kind, flags = kind_of(task), vars(options) | vars(task) | vars(inference)
+    flags |= {"samples": inference.samples > 1, "model": task.model[1:]}
+    for name, kinds in _ONLY_FOR.items():
+        if flags[name] and kind not in kinds:
+            raise ValueError(f"{'a second ' * (name == 'model')}--{name} doesn't go with --task {kind}")
     if options.save and len(task.model) > 1:
         raise ValueError("an ensemble can't be saved: give --save one --model")
     if task.classifier is not None and inference.readapt:
@@ -210,6 +232,8 @@ def _settings(examples: LabelledFiles, task: Source, options: Predict, *groups: 
     """All that decides a query's row. The sizes of chunks and of the cache don't."""
     flags = {f"--{name}": value for group in (task, *groups) for name, value in asdict(group).items()}
     del flags["--chunk_size"], flags["--cache_gb"], flags["--distinct_labels"]
+    if flags["--task"] in (None, "classes"):
+        del flags["--task"]
     flags["--fast"] = bool(flags["--fast"])
     labels = [(each.content, each.label, each.group, each.source) for each in examples.by_identity.values()]
     files = [content_of(LazyImage(str(path))) for path in model_files(task)]
@@ -235,7 +259,7 @@ def _label(labeller: Labeller, queries: Queries, journal: Journal, has_pile: boo
     return _Table(queries, journal, labeller.columns)
 
 
-def _summarise(table: _Table, out: Path | None, has_audit: bool) -> None:
+def _summarise(table: _Table, out: Path | None, tallies: bool) -> None:
     counts = Counter("unreadable" if r.error else "unknown" if r.unknown else "known" for r in table.rows())
     if counts.keys() == {"unreadable"}:
         first, where = next(table.rows()), ""
@@ -246,7 +270,7 @@ def _summarise(table: _Table, out: Path | None, has_audit: bool) -> None:
     unknown = f", of which {counted(counts['unknown'], 'looks', 'look')} like none of the classes"
     share = f"{counts.total() - counts['unreadable']:,} of {counted(counts.total(), 'image')}"
     say(f"Labelled {share}{unknown if counts['unknown'] else ''}")
-    if (readable := counts.total() - counts["unreadable"]) > 1 and not has_audit:
+    if (readable := counts.total() - counts["unreadable"]) > 1 and tallies:
         answers = Counter(row.label for row in table.rows() if not row.error).most_common()
         say(f"Answers: {some_of([f'{name} {count:,}' for name, count in answers], 10)}")
         say("These include mistakes. For counts, label `cnaps suggest --audit 50` and give that as --audit")

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from cnaps.classifier import Classifier
-from cnaps.commands.adapting import Adapting, checked_outputs, output_path, paths, say
+from cnaps.commands.adapting import Adapting, checked_outputs, output_path, paths, refuse_other_kinds, say
 from cnaps.commands.next_round import counting_command, next_commands
 from cnaps.commands.options.predict import Predict, Source
 from cnaps.commands.options.shared import Machine, Reading, Sampling
@@ -29,6 +29,7 @@ from episodes.hints import TYPICAL
 
 
 def run(options: Suggest, task: Source, reading: Reading, machine: Machine) -> None:
+    refuse_other_kinds(task, "suggest")
     out = output_path("--out", options.out, ".csv")
     page = output_path("--gallery", options.gallery, ".html", ".htm")
     sources = paths(options.query)

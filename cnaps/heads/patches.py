@@ -59,6 +59,8 @@ class PatchHead(Head):
 
 def distances(memory: Tensor, features: Tensor) -> Tensor:
     """The cosine distance [Q, patches] to the nearest of the patches [M, C], an image at a time."""
+    if features.shape[1] % memory.shape[1]:
+        raise ValueError(f"these features aren't patches of {memory.shape[1]} channels")
     patches = features.unflatten(1, (features.shape[1] // memory.shape[1], -1))
     each = [(1 - (image @ memory.T).amax(1)).clamp(min=0) for image in patches]
     return torch.stack(each) if each else patches[:, :, 0]

@@ -8,7 +8,6 @@ import csv
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from cnaps.features.cache import digest
-from cnaps.labelling.examples import LabelledFiles
+from cnaps.labelling.examples import LabelledFiles, is_readable
 from cnaps.labelling.files import identity
 from cnaps.labelling.queries import Queries
 from cnaps.labelling.rows import Answer
@@ -26,7 +25,7 @@ from episodes.collecting import Labelled, column_by_image
 from episodes.errors import DataError, some_of
 from episodes.files import atomic_path
 from episodes.hints import Hints
-from episodes.images import LazyImage, read_image
+from episodes.images import LazyImage
 from episodes.naming import UNKNOWN, as_seen
 
 _HEADER = ["group", "class", "answers", "count", "low", "high"]
@@ -36,10 +35,7 @@ _HEADER += [f"{name}{end}" for name in ("precision", "recall") for end in ("", "
 def in_random_order(pile: Queries, sources: Sequence[Path]) -> Iterator[LazyImage]:
     """The readable images."""
     root = _root(sources)
-    for image in sorted(pile, key=lambda each: digest("audit", _place(each.name, root))):
-        with suppress(DataError):
-            read_image(image, 32)
-            yield image
+    return filter(is_readable, sorted(pile, key=lambda each: digest("audit", _place(each.name, root))))
 
 
 class Audit:

@@ -4,11 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cnaps.labelling.examples import AnyClassifier, LabelledFiles
+from cnaps.labelling.examples import AnyClassifier, LabelledFiles, members
+from cnaps.uncertainty.held_out_scores import HeldOutScores
 from episodes.errors import counted, some_of
 
 _MAX_LINES = 10
@@ -28,6 +29,8 @@ class Check(NamedTuple):
 def check(classifier: AnyClassifier, examples: LabelledFiles) -> Check:
     """Only these examples can be named as suspects: a saved classifier's own have no files."""
     held_out, classes = classifier.held_out, list(map(str, classifier.classes))
+    if isinstance(held_out, HeldOutScores):
+        return Check(_of_scores(held_out, members(classifier)[0].task.likelihood), classes, {})
     probs, columns = held_out.log_probs.exp().numpy(), held_out.columns.numpy()
     if not len(columns):
         report = "Leave-one-out accuracy: unknown, since every class has only one example or group."
@@ -48,6 +51,25 @@ def check(classifier: AnyClassifier, examples: LabelledFiles) -> Check:
         odds = (f"{probs[row, column]:.0%} {classes[column]}" for column in (answers[row], columns[row]))
         named.append(f"{examples.by_position[position].image}: {', '.join(odds)}")
     return Check("\n".join(lines + section("Examples that look mislabelled:", named)), classes, suspects)
+
+
+def _of_scores(held_out: HeldOutScores, likelihood: Any) -> str:
+    scores, targets = held_out.logits, held_out.targets
+    if likelihood.kind == "one-class":
+        return f"The threshold for unknown images rests on {counted(int(held_out.shots), 'held-out example')}"
+    if likelihood.kind == "regression":
+        error, fit = (
+            likelihood.unit * (scores - targets).abs().mean(),
+            1 - (scores - targets).square().mean() / targets.var(correction=0),
+        )
+        return f"Leave-one-out: mean absolute error {error:.4g}, R² {fit:.2f}"
+    given, has = (held_out.probabilities(scores) >= held_out.thresholds).T.numpy(), targets.T.bool().numpy()
+    each = zip(likelihood.classes.names, given, has, strict=True)
+    lines = [
+        f"  {name}: finds {share(own[true])}, and is wrongly given {(own & ~true).sum():,} times"
+        for name, own, true in each
+    ]
+    return "\n".join(["Leave-one-out, for each label:", *lines])
 
 
 def _needy(classes: list[str], columns: np.ndarray, is_right: np.ndarray) -> Iterator[str]:

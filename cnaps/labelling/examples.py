@@ -1,7 +1,7 @@
 """The labelled images of several sources, and the classifier that they make."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
@@ -16,11 +16,13 @@ from cnaps.labelling.files import content_of, identity
 from cnaps.labelling.progress import counting_passes
 from cnaps.model import CNAPs
 from episodes.batches import UNKNOWN
-from episodes.collecting import Labelled, read_labelled
+from episodes.collecting import Labelled, find_unlabelled, read_labelled
 from episodes.errors import DataError, counted, log, some_of
+from episodes.finding import LABEL_SUFFIXES, is_image
 from episodes.hints import Hints
-from episodes.images import LazyImage
-from episodes.naming import as_seen, check_distinct
+from episodes.images import LazyImage, read_image
+from episodes.labels.values import is_number
+from episodes.naming import JOINED, as_seen, check_distinct
 
 AnyClassifier = Classifier | EnsembleClassifier
 
@@ -62,14 +64,15 @@ class LabelledFiles:
 
     by_identity: dict[str, Example]
     descriptions: list[str]
+    kind: str = "classes"
 
     def __str__(self) -> str:
         return "\n".join(f"Examples from {line}" for line in self.descriptions)
 
     @cached_property
     def support(self) -> list[Example]:
-        """Those that belong to a class."""
-        return [example for example in self.by_identity.values() if example.label != UNKNOWN]
+        """Those that belong to a class. Where images have several labels, having none is an answer too."""
+        return [e for e in self.by_identity.values() if e.label != UNKNOWN or self.kind == "multi-label"]
 
     @cached_property
     def listed(self) -> set[str]:
@@ -83,6 +86,8 @@ class LabelledFiles:
 
     @cached_property
     def classes(self) -> list[str]:
+        if self.kind == "multi-label":
+            return sorted({name for example in self.support for name in label_of(example.label, self.kind)})
         return sorted({example.label for example in self.support})
 
     @cached_property
@@ -110,13 +115,19 @@ class LabelledFiles:
     def adapt(self, models: Sequence[CNAPs], count: int, **options: Any) -> AnyClassifier:
         """Adapt the backbone to the first `count` examples with these options, and fit the head to all."""
         model, rest = Ensemble(models) if len(models) > 1 else models[0], self.support[count:]
-        classifier = model.adapt(**_arguments(self.support[:count]), **options)
-        return classifier.update(**_arguments(rest)) if rest else classifier
+        first = self._arguments(self.support[:count])
+        if self.kind == "regression":
+            return models[0].regress(values=first.pop("labels"), **first)
+        classifier = model.adapt(**first, **options)
+        return classifier.update(**self._arguments(rest)) if rest else classifier
 
     @_learning()
     def update(self, classifier: Classifier) -> Classifier:
         """A saved classifier with these examples too. One that it has under the same label counts once."""
         saved, embedder = classifier.task.learned("--support")[1], classifier.task.embedder
+        if self.kind != "classes":
+            self.by_position = {}
+            return classifier.update(**self._arguments(self.support))
         pairs = zip(saved.keys, saved.labels, strict=True)
         positions = dict(zip(pairs, saved.positions.tolist(), strict=True))
         spellings = {as_seen(str(name)): name for name in classifier.classes}
@@ -136,22 +147,42 @@ class LabelledFiles:
             elif label != UNKNOWN:
                 self.by_position[saved.given + len(new)] = example
                 new.append(example._replace(label=label))  # type: ignore[arg-type]
-        return classifier.update(**_arguments(new)) if new else classifier
+        return classifier.update(**self._arguments(new)) if new else classifier
+
+    def _arguments(self, examples: list[Example]) -> dict[str, Any]:
+        images, groups = [each.image for each in examples], [each.group for each in examples]
+        labels = [label_of(each.label, self.kind) for each in examples]
+        return {"images": images, "labels": labels, "groups": groups if any(groups) else None}
 
 
-def _arguments(examples: list[Example]) -> dict[str, Any]:
-    images, labels, groups = (
-        [getattr(each, name) for each in examples] for name in ("image", "label", "group")
-    )
-    return {"images": images, "labels": labels, "groups": groups if any(groups) else None}
+def label_of(text: str, kind: str) -> Any:
+    """A label as files give it, in the form that Python takes for this kind of task."""
+    if kind == "multi-label":
+        return [] if text == UNKNOWN else text.split(JOINED)
+    if kind == "regression" and not is_number(text):
+        raise DataError(f"--task regression needs a label file of numbers, and one label is {text!r}")
+    return float(text) if kind == "regression" else text
 
 
 def members(classifier: AnyClassifier) -> list[Classifier]:
     return classifier.members if isinstance(classifier, EnsembleClassifier) else [classifier]
 
 
-def read_source(source: Path, hints: Hints, **options: bool) -> Labelled:
-    """`read_labelled`, with what we know about the files and folders that we wrote."""
+def read_source(source: Path, hints: Hints, unlabelled_as: str | None = None, **options: bool) -> Labelled:
+    """`read_labelled`, with what we know about the files and folders that we wrote.
+
+    Args:
+        unlabelled_as: The label of a single image, and of the images of a folder without subfolders.
+    """
+    is_flat = source.is_dir() and not any(
+        each.is_dir() and each.name[0] not in "._" for each in source.iterdir()
+    )
+    if unlabelled_as and (
+        is_image(source) or (is_flat and not {*LABEL_SUFFIXES} & {p.suffix for p in source.iterdir()})
+    ):
+        images = list(find_unlabelled(source, hints, ordered=True))
+        images = list(filter(is_readable, images)) if options.get("skip_corrupt") else images
+        return Labelled(images, [unlabelled_as] * len(images), f"{source}: plain images")
     if source.is_file():
         with source.open(encoding="utf-8-sig", errors="replace") as file:
             if file.readline(20) == "path,label\n":  # the column flags are for the user's tables
@@ -177,18 +208,30 @@ def read_source(source: Path, hints: Hints, **options: bool) -> Labelled:
     )
 
 
-def read_examples(sources: Sequence[Path], hints: Hints, skip_corrupt: bool = False) -> LabelledFiles:
+def is_readable(image: LazyImage) -> bool:
+    with suppress(DataError):
+        return bool(read_image(image, 32))
+    return False
+
+
+def read_examples(
+    sources: Sequence[Path], hints: Hints, skip_corrupt: bool = False, unlabelled_as: str | None = None
+) -> LabelledFiles:
     """An image that several sources have counts once. It and its copies take the label of the last."""
     found: dict[str, Example] = {}
     descriptions = []
     for position, source in enumerate(sources):
-        labelled = read_source(source, hints, skip_corrupt=skip_corrupt, to_learn_from=True)
+        labelled = read_source(source, hints, unlabelled_as, skip_corrupt=skip_corrupt, to_learn_from=True)
         descriptions.append(f"{labelled.description}. Took {counted(len(labelled.labels), 'label')}")
         spellings = {as_seen(each.label): each.label for each in found.values()}
         known, corrections = {each.content or key for key, each in found.items()}, dict[str, Example]()
         for image, given, group in zip_longest(labelled.images, labelled.labels, labelled.groups or ()):
             label, key, content = spellings.get(as_seen(given), given), identity(image), content_of(image)
-            is_listed = source.is_file() and (image.path is not None or source.suffix.lower() == ".csv")
+            is_listed = (
+                source.is_file()
+                and not is_image(source)
+                and (image.path is not None or source.suffix.lower() == ".csv")
+            )
             new, picture = Example(image, label, content, group, position, source, is_listed), content or key
             # Relabelling would hide this contradiction from `adapt`, which names the others.
             if picture in known and (first := corrections.setdefault(picture, new)).label != label:
@@ -209,7 +252,7 @@ def read_examples(sources: Sequence[Path], hints: Hints, skip_corrupt: bool = Fa
     check_spellings([example.label for example in found.values()], hints)
     if hints.group_column and not any(example.group for example in found.values()):
         raise DataError(f"--groups {hints.group_column}: no label file of --support has such a column")
-    return LabelledFiles(found, descriptions)
+    return LabelledFiles(found, descriptions, hints.task)
 
 
 def check_spellings(labels: Iterable[str], hints: Hints) -> None:

@@ -23,6 +23,7 @@ from episodes.batches import UNKNOWN
 from episodes.errors import DataError, counted
 from episodes.hints import Hints
 from episodes.images import LazyImage, read_image
+from episodes.naming import JOINED
 
 MAX_IMAGES = 5000
 MAX_EXAMPLES = 500  # beside those that look mislabelled or are nearest to an image
@@ -73,17 +74,17 @@ class Gallery:
 
         def priority(answer: Answer) -> tuple[bool, float]:
             row = answer[1]
-            return truths.get(row.path, str(row.label)) == str(row.label), row.confidence or 0.0
+            return truths.get(row.path, row.text) == row.text, row.certainty
 
         kept = heapq.nsmallest(MAX_IMAGES, filter(is_readable, answers), priority)
-        self.shown = sorted(kept, key=lambda answer: answer[1].confidence or 0.0)
+        self.shown = sorted(kept, key=lambda answer: answer[1].certainty)
         self.lead = f"{counted(len(kept), 'image')}, least certain first."
         if left_out := total - self.unreadable - len(kept):
             self.lead += f" The page leaves out the {left_out:,} most certain, which the table has."
 
     def explain(self, classifier: AnyClassifier, count: int) -> None:
         """Make the heat maps of the first `count` images."""
-        first = self.shown[:count]
+        first = self.shown[: 0 if self.examples.kind == "multi-label" else count]  # a map is of one label
         self.heat_maps = [jpeg for _, jpeg in overlays(classifier, first, len(first), PAGE_SIDE)]
 
     def write(self, path: Path, cache: FeatureCache) -> None:
@@ -104,18 +105,17 @@ class Gallery:
 
     @property
     def _truths(self) -> dict[str, str]:
-        return self.comparison.truths if self.comparison else {}
+        truths = self.comparison.truths if self.comparison else {}
+        if self.check and self.examples.kind == "one-class":  # every fault is none of the classes
+            return {path: name if name in self.check.classes else UNKNOWN for path, name in truths.items()}
+        return truths
 
     def _data(self, cache: FeatureCache) -> dict[str, Any]:
         """What the page's script reads."""
         items = [
             _picture(image, row.content, cache, self.hints)
             | {name: getattr(row, name) for name in _SHOWN_FIELDS}
-            | {
-                name: str(label)
-                for name in ("label", "runner_up")
-                if (label := getattr(row, name)) is not None
-            }
+            | {"label": row.text, "runner_up": None if row.runner_up is None else str(row.runner_up)}
             | {"truth": self._truths.get(row.path)}
             for image, row in with_progress(self.shown, "making the page", len(self.shown))
         ]
@@ -126,7 +126,7 @@ class Gallery:
         paths = sorted(str(item["path"]) for item in items)
         # The key of the edits in the browser's storage, so that a page written again keeps them.
         key = digest(self.title, *classes, *paths, repr(earlier))[:32]
-        confusions = self.comparison.confusions if self.comparison else {}
+        confusions = self.comparison.confusions if self.comparison and self.examples.kind == "classes" else {}
         return {
             "id": key,
             "pile": digest(*sorted(map(os.path.realpath, self.pile)))[:32],
@@ -138,6 +138,7 @@ class Gallery:
             "suspects": list(self.check.suspects) if self.check else [],
             "classes": classes,
             "none": UNKNOWN,
+            "joined": JOINED if self.examples.kind == "multi-label" else None,
             "earlier": earlier,
             "download": f"{self.download}-{len(self.examples.descriptions) + 1}-{key[:4]}",
         }

@@ -4,6 +4,7 @@ import io
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -30,8 +31,9 @@ def overlays(
     """Each readable image, and a JPEG of it under its label's heat map. An ensemble's is the mean."""
     readable = (answer for answer in with_progress(answers, "heat maps", total) if not answer[1].error)
     while batch := list(islice(readable, _BATCH)):
-        images, labels = [image for image, _ in batch], [row.label for _, row in batch]
-        maps = [each.explain(images, labels, size=_MAP_SIDE) for each in members(classifier)]  # type: ignore[arg-type]
+        images = [image for image, _ in batch]
+        labels: Any = [row.label for _, row in batch] if members(classifier)[0].task.has_classes else None
+        maps = [each.explain(images, labels, size=_MAP_SIDE) for each in members(classifier)]
         for image, *heats in zip(images, *maps, strict=True):
             picture = read_image(image, side, hints=members(classifier)[0].task.embedder.preprocessing.hints)
             picture.thumbnail((side, side))

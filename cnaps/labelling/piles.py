@@ -39,7 +39,7 @@ def with_pile(
     for member in members(classifier):
         fitted = member.task.learned("a pile")[0]
         images = sample if fitted.model_head.gains_from_pile(fitted.examples.targets) else []
-        parts = [features for _, features in _embedded(images, member.task.embedder, cache, keep=True)]
+        parts = [features for _, features in embedded(images, member.task.embedder, cache, keep=True)]
         used = max(used, sum(map(len, parts)))
         shaped.append(member.with_pile(torch.cat(parts), seed) if parts else member)
     return EnsembleClassifier(shaped) if len(shaped) > 1 else shaped[0], used
@@ -59,7 +59,7 @@ def pick(
         The picked files, their final features [count, width], and how many of the pile were readable.
     """
     width, readable, finals, doubts = embedder.frozen.width, [], [], []
-    for files, features in _embedded(pile, embedder, cache):
+    for files, features in embedded(pile, embedder, cache):
         readable += [replace(file, pixels={}) for file in files]
         finals.append(features[:, :width].clone())  # all the views of a large pile wouldn't fit in memory
         doubts.append(
@@ -70,7 +70,7 @@ def pick(
     final, unwanted = torch.cat(finals), None
     examples = classifier.example_features[:, :width].cpu() if classifier else final[:0]
     known = torch.cat(
-        [examples, *(features[:, :width] for _, features in _embedded(labelled, embedder, cache))]
+        [examples, *(features[:, :width] for _, features in embedded(labelled, embedder, cache))]
     )
     if len(known) > len(examples) > 0:
         # The classifier will always doubt what looks like an image of no class, and a label wouldn't help.
@@ -81,7 +81,7 @@ def pick(
     return [readable[row] for row in rows], final[rows], len(readable)
 
 
-def _embedded(
+def embedded(
     images: Queries | Sequence[LazyImage], embedder: Embedder, cache: FileCache, keep: bool = False
 ) -> Iterator[tuple[list[File], Tensor]]:
     """The readable files of each batch, and their features [n, d] on the CPU."""

@@ -23,12 +23,13 @@ from episodes.classes import Label
 from episodes.errors import some_of
 from episodes.files import atomic_path
 from episodes.images import LazyImage
-from episodes.naming import as_seen
+from episodes.naming import JOINED, as_seen
 
 NEAREST = 4
 # Re-adapting embeds the support set again for every batch, so its batches are large.
 _READAPT_BATCH = 256
 _DECIMALS = 6
+_ANY_SIZE = ("value", "low", "high")  # the user's own numbers, which aren't rounded
 
 
 class Row(NamedTuple):
@@ -39,7 +40,7 @@ class Row(NamedTuple):
     """
 
     path: str
-    label: Label | None = None
+    label: Label | list[Label] | None = None
     confidence: float | None = None
     runner_up: Label | None = None
     runner_up_confidence: float | None = None
@@ -56,6 +57,18 @@ class Row(NamedTuple):
     def of(cls, cells: Mapping[str, Any]) -> "Row":
         more = {name: cell for name, cell in cells.items() if name not in cls._fields}
         return cls(**{name: cells[name] for name in cells.keys() - more}, more=more)
+
+    @property
+    def text(self) -> str | None:
+        """Its label or labels, as a label file has them."""
+        if isinstance(self.label, list):
+            return JOINED.join(map(str, self.label)) or UNKNOWN
+        return None if self.label is None else str(self.label)
+
+    @property
+    def certainty(self) -> float:
+        """Without a confidence, the most novel images are the least certain."""
+        return -(self.novelty or 0.0) if self.confidence is None else self.confidence
 
     def cells(self) -> dict[str, Any]:
         return dict(zip(self._fields[:-3], self, strict=False)) | dict(self.more)
@@ -104,7 +117,7 @@ class Labeller:
         self.batch_size = _READAPT_BATCH if inference.readapt else self._members[0].chunk_size
         table = self._table(nothing := classifier.predict([]))  # which says what the examples are too few for
         if inference.samples == 1 and len(self._members) == 1:
-            del table["mutual_information"]
+            table.pop("mutual_information", None)
         names = list(table)
         self.columns = ["path", *names[: (at := names.index("unknown"))], "error", *names[at:]]
         try:
@@ -113,7 +126,7 @@ class Labeller:
             warnings.warn(f"The column unknown stays empty, since {reason}", stacklevel=2)
 
     def _table(self, prediction: Prediction) -> dict[str, list]:
-        prediction = prediction.with_shares(self._shares)
+        prediction = prediction.with_shares(self._shares) if self._shares else prediction
         flags = {
             f"flagged_{name}": prediction.flagged(name, at).tolist() for name, at in self._recall.items()
         }
@@ -128,12 +141,12 @@ class Labeller:
 
     def _answered(self, files: list[File]) -> Iterator[Row]:
         inference, first_member = self._inference, self._members[0]
-        features = first_member.directions.new_empty(len(files), first_member.directions.shape[1])
+        features = first_member.directions.new_empty(len(files), first_member.task.embedder.frozen.width)
 
         def embed(is_first: bool, embedder: Embedder, rows: Tensor) -> Tensor:
             found = self._cache.embed(embedder, [files[row] for row in rows])
             if is_first:  # for the nearest examples. After an early exit, they are the small pass's
-                features[rows] = found
+                features[rows] = found[:, : features.shape[1]]
             return found
 
         if inference.samples > 1:
@@ -142,20 +155,25 @@ class Labeller:
                 files, inference.samples, inference.seed, readapt=inference.readapt
             )
         else:
-            prediction = Prediction.mean(
-                [m.predict_by(partial(embed, m is first_member), len(files)) for m in self._members]
-            )
+            each = [m.predict_by(partial(embed, m is first_member), len(files)) for m in self._members]
+            prediction = Prediction.mean(each) if len(each) > 1 else each[0]
         with warnings.catch_warnings(action="ignore"):
             table = self._table(prediction)
         for i, (file, closest) in enumerate(zip(files, self._nearest_examples(features), strict=True)):
             cells = {name: column[i] for name, column in table.items()}
-            if (example := self._examples.by_content.get(file.content)) and example.label == UNKNOWN:
+            if (
+                (example := self._examples.by_content.get(file.content))
+                and example.label == UNKNOWN
+                and self._examples.kind != "multi-label"
+            ):
                 cells["unknown"] = True
             yield Row.of(cells | {"path": file.name, "content": file.content, "nearest": closest})
 
     def _nearest_examples(self, features: Tensor) -> list[list[int]]:
         """Their positions. Copies have no features of their own, and saved examples have no files."""
         member = self._members[0]
+        if member.task.embedder.patches:
+            return [[] for _ in features]
         positions, width = member.held_out.examples.tolist(), member.task.embedder.frozen.width
         rows = [row for row, position in enumerate(positions) if position in self._examples.by_position]
         found = nearest(features[:, :width], member.example_features[rows, :width])
@@ -175,7 +193,9 @@ def write_table(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None
         if path.suffix.lower() == ".jsonl":
             with partial.open("w", encoding="ascii", newline="\n") as lines:
                 for cells in map(Row.cells, rows):
-                    lines.write(json.dumps({name: _rounded(cells.get(name)) for name in columns}) + "\n")
+                    lines.write(
+                        json.dumps({name: _rounded(name, cells.get(name)) for name in columns}) + "\n"
+                    )
         else:
             with open_csv(partial) as file:
                 write_csv(file, columns, rows)
@@ -184,18 +204,18 @@ def write_table(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None
 def write_csv(file: IO[str], columns: Sequence[str], rows: Iterable[Row], ending: str = "\r\n") -> None:
     writer = csv.writer(file, lineterminator=ending)
     writer.writerow(columns)
-    writer.writerows([_cell(cells.get(name)) for name in columns] for cells in map(Row.cells, rows))
+    writer.writerows([_cell(name, cells.get(name)) for name in columns] for cells in map(Row.cells, rows))
 
 
-def _rounded(value: Any) -> Any:
-    return round(value, _DECIMALS) if isinstance(value, float) else value
+def _rounded(name: str, value: Any) -> Any:
+    return round(value, _DECIMALS) if isinstance(value, float) and name not in _ANY_SIZE else value
 
 
-def _cell(value: Any) -> Any:
-    if isinstance(value, float):
+def _cell(name: str, value: Any) -> Any:
+    if isinstance(value, float) and name not in _ANY_SIZE:
         return f"{value:.{_DECIMALS}f}"
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, list):
-        value = " | ".join(map(str, value))
+        value = JOINED.join(map(str, value))
     return as_text(value) if isinstance(value, str) else value

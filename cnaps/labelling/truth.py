@@ -45,10 +45,10 @@ class Comparison:
 
     def __str__(self) -> str:
         unscored = [f"{reason}: {count:,}" for reason, count in sorted(self.unscored.items()) if count]
-        scores = self._scores() if self.true else ["Accuracy: unknown, since no query has a true label."]
+        scores = self.scores() if self.true else ["Accuracy: unknown, since no query has a true label."]
         return "\n".join([*scores, *section("Not scored:", unscored)])
 
-    def _scores(self) -> list[str]:
+    def scores(self) -> Iterable[str]:
         from cnaps.evaluation.metrics import ece  # its package is slow to load, and most runs don't need it
 
         correct, confidence = self.is_right, np.array([row.confidence for row in self.rows])
@@ -124,10 +124,11 @@ def compare(
     truth: Labelled,
     classes: Sequence[Label],
     examples: LabelledFiles,
+    kind: type[Comparison] = Comparison,
 ) -> Comparison:
     """Match queries with the truth by their file or else, as for copies, by their content."""
     spellings = {as_seen(str(name)): str(name) for name in classes}
-    result = Comparison(list(spellings.values()))
+    result = kind(list(spellings.values()))
     images = {identity(image): image for image in truth.images}
     labels = {identity(image): label for image, label in zip(truth.images, truth.labels, strict=True)}
     matched: set[str] = set()
@@ -160,8 +161,8 @@ def compare(
     for row in elsewhere:
         score(row, by_content.get(row.content, []) if row.content else [])
     for key in sorted(labels.keys() - matched):
-        kind = "are labelled already" if key in examples.by_identity else "are no queries"
-        result.unscored[f"images of the truth that {'are missing' if images[key].problem else kind}"] += 1
+        cause = "are labelled already" if key in examples.by_identity else "are no queries"
+        result.unscored[f"images of the truth that {'are missing' if images[key].problem else cause}"] += 1
     return result
 
 

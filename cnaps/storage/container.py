@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +78,13 @@ def read(path: Path, kind: str) -> tuple[Header, Tensors]:
     with damage_blamed_on(path):
         upgrade(kind, header, tensors)
     return header, tensors
+
+
+def saved_kind(path: Path) -> str | None:
+    """A classifier's kind of task, or None for a file that `read` will refuse."""
+    with suppress(OSError, *_UNREADABLE):
+        return str(_header(path / "classifier.safetensors" if path.is_dir() else path).get("kind", "classes"))
+    return None
 
 
 def _header(path: Path) -> Any:

@@ -49,9 +49,10 @@ _GROUP_RANKS = {
     for ending in (("id",) if "*" in name else ("", "id", "no", "number"))
 }
 # What tools write beside the labels.
-_OTHERS = {"annotator", "annotationid", "createdat", "updatedat", "leadtime", "agreement", "unnamed0", ""}
-_OTHERS |= {"text", "caption", "prompt", "description", "note", "notes", "comment", "comments"}
-_OTHERS |= {"index", "remarks", "width", "height", "size", "date", "datetime", "rootfolder", "deleteflag"}
+_RECORDS = {"annotator", "annotationid", "createdat", "updatedat", "leadtime", "agreement", "unnamed0", ""}
+_RECORDS |= {"index", "date", "datetime", "rootfolder", "deleteflag"}
+_OTHERS = _RECORDS | {"text", "caption", "prompt", "description", "note", "notes", "comment", "comments"}
+_OTHERS |= {"remarks", "width", "height", "size"}
 _FLAGS = {
     **dict.fromkeys(("istrain", "istraining", "istrainingimg", "istrainingimage"), ("test", "train")),
     "istest": ("train", "test"),
@@ -232,7 +233,7 @@ def _value_columns(table: Table, rest: list[str], hints: Hints) -> list[str]:
     if hints.label_column or table.labels_among is not None:
         return _label_columns(table, rest, hints, False)
     known = {
-        *_OTHERS,
+        *_RECORDS,
         *_FLAGS,
         *_PATH_RANKS,
         *_GROUP_RANKS,

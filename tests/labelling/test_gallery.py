@@ -414,3 +414,36 @@ def test_an_audits_page_proposes_nothing_and_its_command_counts_the_pile(cnaps, 
     assert len(saved(page)) == 5
     line = page.locator("#commands code").text_content()
     assert "Counts from an audit of 5" in cnaps(line.removeprefix("cnaps ").replace("~", "home"))
+
+
+def test_several_labels_are_ticked(cnaps, visit):
+    tags = {"cat": "furry|small", "dog": "furry", "emu": ""}
+    rows = "".join(f"{path},{tags[path.parent.name]}\n" for path in Path("examples").glob("*/*"))
+    Path("tags.csv").write_text("path,labels\n" + rows)
+    cnaps("predict --task multi-label --support tags.csv --query photos/[ce]*/0.png --gallery page.html")
+    page = visit()
+    page.locator("#grid figure[title$='cat/0.png']").click()
+    expect(page.locator("#classes [aria-pressed=true] bdi")).to_have_text(["furry", "small"])
+    press(page, "Alt+1")
+    name_class(page, "asleep")
+    expect(page.locator("#classes [aria-pressed=true] bdi")).to_have_text(["small", "asleep"])
+    page.locator("#grid figure[title$='emu/0.png']").click()
+    press(page, "Enter")
+    with page.expect_download() as download:
+        press(page, "Control+s")
+    download.value.save_as("ticked.csv")
+    assert sorted(read_labelled("ticked.csv", Hints(task="multi-label")).labels) == [
+        "_unknown",
+        "asleep | small",
+    ]
+    assert "asleep: finds" in cnaps("predict --task multi-label --support tags.csv ticked.csv")
+
+
+def test_finds_page_shows_the_best_first_and_its_answers_lead_on(cnaps, visit):
+    cnaps("find --support examples/dog --query photos --count 6 --gallery page.html")
+    page = visit()
+    assert [Path(path).parent.name == "dog" for path in paths(page)] == [True] * 4 + [False] * 2
+    press(page, "Alt+1 " * 4 + "Alt+2")
+    saved(page)
+    line = page.locator("#commands code").text_content()
+    assert "11 images, from 12 yes and 1 no" in cnaps(line.removeprefix("cnaps ").replace("~", "home"))

@@ -17,6 +17,8 @@ class Source:
 
     Args:
         support: The labelled examples: class folders, label files or packed files. A later one's label wins.
+        task: What is asked: one of several classes, departures from one class, any number of labels, or a
+            number. It is classes by default, and a saved classifier keeps its own.
         classifier: A saved classifier, in place of a model. It also learns the examples of any --support.
         model: A run, a model file or a shipped model, by default dinov2-small. Several make an ensemble.
         backbone: A folder that holds the backbone, if it isn't in the hub's cache. Join several with +.
@@ -31,6 +33,7 @@ class Source:
     """
 
     support: list[str] = field(default_factory=list)
+    task: Literal["classes", "one-class", "multi-label", "regression"] | None = None
     classifier: str | None = None
     model: list[str] = field(default_factory=list)
     backbone: str | None = None
@@ -75,6 +78,7 @@ class Predict:
         heat_maps: How many of the page's first images get a heat map. Each costs about three passes.
         overlays: A folder for a picture of every query under its heat map.
         truth: True labels of the queries, in any form that --support takes, to score the answers.
+        plot: With --truth and --task regression, a .png, .svg or .pdf file of true against predicted.
         sort_into: Copy the queries into a subfolder of this for each class, and _unknown.
         sort_as: What --sort_into makes. Links take no room.
         independent: Keep the queries from shaping the classifier, as many do under three examples a class.
@@ -98,6 +102,7 @@ class Predict:
     heat_maps: int = 24
     overlays: str | None = None
     truth: str | None = None
+    plot: str | None = None
     sort_into: str | None = None
     sort_as: Literal["copy", "hardlink", "symlink"] = "copy"
     independent: bool = False
@@ -139,6 +144,8 @@ class Predict:
             raise ValueError("--resume needs an output, such as --out")
         if (self.counts or self.count_by) and not self.audit:
             raise ValueError("--counts and --count_by need --audit: `cnaps suggest --audit 50` draws one")
+        if self.plot is not None and not self.truth:
+            raise ValueError("--plot needs --truth")
         self.numbers("shares"), self.numbers("recall")
         if self.sort_as != "copy" and not self.sort_into:
             raise ValueError("--sort_as needs --sort_into")

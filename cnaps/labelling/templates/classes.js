@@ -9,10 +9,12 @@ function drawClasses() {
       return element("button", properties, ...key, element("bdi", {}, name), " ", element("small", {}, size));
     }),
   );
+  const ticked = data.joined ? edits.namesIn(current(state.view.items[state.cursor] ?? { label: null })) : undefined;
+  if (ticked) [...$("classes").children].forEach((button, i) => (button.ariaPressed = ticked.includes(edits.classes[i])));
   drawScrollCue();
   $("more-classes").textContent = `scroll for all ${count(sizes.length)}`;
   const pair = lookAlikes();
-  $("alike").hidden = !pair;
+  $("alike").hidden = !pair || Boolean(data.joined);
   $("alike-names").textContent = pair ? `“${pair[0]}” and “${pair[1]}”` : "";
   drawOffers();
   drawEditor(sizes);

@@ -17,7 +17,7 @@ function refocus() {
   if (!$("editor").open) $(hasKeyboard ? "name" : "grid").focus({ preventScroll: true });
 }
 
-const label = (name) => relabel(targets(), () => name);
+const label = (name) => (data.joined && name !== data.none ? tick(targets(), name) : relabel(targets(), () => name));
 
 function takeOffer(index) {
   const name = offers()[index];
@@ -164,6 +164,7 @@ addEventListener("storage", (event) => event.key === edits.key && (edits.load(),
 addEventListener("beforeunload", (event) => edits.isStored || !edits.changes().size || event.preventDefault());
 
 $("truth").open = data.classes.length <= 12 && matchMedia("(min-width: 601px) and (min-height: 501px)").matches;
+$("edit").hidden = Boolean(data.joined);
 edits.forgetHeld();
 // After a reload, go on from the first image without a label.
 if (data.items.length) goOnFrom(0);

@@ -50,7 +50,7 @@ class Edits {
     for (const [path, label] of labels) {
       if (label === null) this.given.delete(path);
       else this.given.set(path, label);
-      if (label !== null && label !== this.data.none && !this.classes.includes(label)) this.classes.push(label);
+      this.classes.push(...this.namesIn(label).filter((name) => !this.classes.includes(name)));
     }
     if (!rename) return;
     const [from, to] = rename;
@@ -58,6 +58,12 @@ class Edits {
     const stays = to !== this.data.none && !this.classes.includes(to);
     this.classes = this.classes.flatMap((name) => (name !== from ? [name] : stays ? [to] : []));
     this.renames.push(rename);
+  }
+
+  /** The classes in a label. It can have several only if the page says how they are `joined`. */
+  namesIn(label) {
+    if (label == null || label === this.data.none) return [];
+    return this.data.joined ? label.split(this.data.joined) : [label];
   }
 
   /** What a class of the page as it was written is called now. */

@@ -37,13 +37,13 @@ function tally(pairs) {
   return counts;
 }
 
-const classCounts = () => tally([...new Map([...edits.before, ...edits.given]).values()].map((name) => [name, 1]));
+const classCounts = () => tally([...new Map([...edits.before, ...edits.given]).values()].flatMap((label) => edits.namesIn(label)).map((name) => [name, 1]));
 
 /** The choices of what to show, each with its images. */
 function views() {
   const { items } = data;
   const byClass = new Map([data.none, ...edits.classes].map((name) => [name, []]));
-  for (const item of items) byClass.get(current(item))?.push(item);
+  for (const item of items) for (const name of edits.namesIn(current(item))) byClass.get(name)?.push(item);
   const isUnknown = (item) => (isOpen(item) ? item.unknown : given(item) === data.none);
   const always = [
     { key: "all", title: "All", items },
@@ -106,6 +106,16 @@ function relabel(positions, labelOf) {
   edit({ labels: indices.map((index) => [items[index].path, labelOf(items[index])]) });
   state.selected.clear();
   goOnFrom(indices.reduce((a, b) => Math.max(a, b)));
+}
+
+/** Tick a label on these images, or untick it if all have it. The frame stays, for the next label. */
+function tick(positions, name) {
+  const items = positions.map((index) => state.view.items[index]);
+  if (!items.length) return relabel([], () => name);
+  const names = (item) => edits.namesIn(current(item));
+  const added = items.every((item) => names(item).includes(name)) ? [] : name.split("|").map(tidy).filter(Boolean);
+  const label = (item) => [...new Set([...names(item).filter((each) => each !== name), ...added])].sort().join(data.joined);
+  edit({ labels: items.map((item) => [item.path, label(item) || data.none]) });
 }
 
 function goOnFrom(index) {

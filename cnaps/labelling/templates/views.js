@@ -22,7 +22,8 @@ function caption(item, isExample) {
   let [title, detail, className] = ["no label", "", "proposal"];
   if (proposal !== undefined) [title, className] = isExample ? [nameOf(proposal), ""] : [`${nameOf(proposal)}?`, className];
   if (item.confidence != null) {
-    detail = `${percent(item.confidence)}, or ${present(item.runner_up)} ${percent(item.runner_up_confidence)}`;
+    detail = percent(item.confidence);
+    if (item.runner_up != null) detail += `, or ${present(item.runner_up)} ${percent(item.runner_up_confidence)}`;
   }
   if (item.unknown) [detail, className] = ["may be none of them", "proposal doubtful"];
   if (item.looks_like != null) [detail, className] = [`looks like ${present(item.looks_like)}`, "doubtful"];
@@ -72,10 +73,10 @@ function drawLarge() {
   if (item.url) element("img", { onload: () => (picture.src = item.url), src: item.url });
   $("subject").replaceChildren(subject);
   if (item.heat) {
-    const words = element("figcaption", {}, `Evidence for ${nameOf(proposed(item))}`);
+    const words = element("figcaption", {}, item.confidence == null ? "Where it departs" : `Evidence for ${nameOf(proposed(item))}`);
     $("subject").append(element("figure", { id: "heat" }, element("img", { src: item.heat, alt: "Heat map" }), words));
   }
-  $("no-heat").hidden = Boolean(item.heat) || item.confidence == null;
+  $("no-heat").hidden = Boolean(item.heat) || item.label == null || item.confidence === undefined || Boolean(data.joined);
   const pool = item.label === null ? data.items : data.examples;
   const nearest = item.nearest ?? [];
   $("nearest").replaceChildren(...nearest.map((index) => figure(pool[index])));
@@ -89,7 +90,7 @@ function drawTools() {
   $("filter").value = state.view.key;
   const { size } = state.selected;
   const renamed = edits.changes().size - edits.given.size;
-  $("target").textContent = `Label ${size ? counted(size, "image") : "the framed image"} as`;
+  $("target").textContent = `${data.joined ? "Tick for" : "Label"} ${size ? counted(size, "image") : "the framed image"}${data.joined ? "" : " as"}`;
   $("status").textContent = [
     `${count(edits.given.size)} labelled`,
     ...(renamed ? [`${counted(renamed, "earlier label")} changed`] : []),
