@@ -11,6 +11,7 @@ from cnaps.labelling.check import section, share, with_interval
 from cnaps.labelling.examples import LabelledFiles
 from cnaps.labelling.files import content_of, identity
 from cnaps.labelling.rows import Answer, Row
+from cnaps.uncertainty.held_out import needed_for
 from episodes.classes import Label
 from episodes.collecting import Labelled
 from episodes.errors import counted, log, some_of
@@ -114,9 +115,11 @@ class Comparison:
                     if least <= 1
                     else ""
                 )
+                if own.sum() < needed_for(precision):
+                    how = f", since that takes {needed_for(precision)} answers"
                 lines.append(f"  {name}: {share(accepted[own])}{how}")
             yield f"Can be accepted at {precision:.0%} precision in each class: {share(accepted)}"
-            yield from lines
+            yield from lines if accepted.any() or precision == _PRECISIONS[0] else ()
 
 
 def compare(
@@ -167,7 +170,10 @@ def compare(
 
 
 def least_confidence(confidence: np.ndarray, correct: np.ndarray, precision: float) -> float:
-    """The lowest confidence from which answers [n] are right that often, or infinity if there is none."""
+    """The lowest confidence from which answers [n] are right that often, or infinity if there is none.
+
+    As in conformal selection, one more answer counts as wrong, so that a few lucky ones promise nothing.
+    """
     levels, level, counts = np.unique(-confidence, return_inverse=True, return_counts=True)
-    enough = np.bincount(level, correct).cumsum() >= precision * counts.cumsum() - 1e-9
+    enough = np.bincount(level, correct).cumsum() >= precision * (counts.cumsum() + 1) - 1e-9
     return -float(levels[enough][-1]) if enough.any() else math.inf

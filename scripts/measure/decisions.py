@@ -1,4 +1,4 @@
-"""Known shares, audited counts, a target recall, and sets and acceptance by class, beside crepes.
+"""Known shares, audited counts, a target recall, and sets by class, beside crepes.
 
 python -m scripts.measure.decisions SUBSET WORK
 """
@@ -8,12 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import numpy as np
-import torch
 from crepes import ConformalClassifier
 from scipy.stats import binomtest
 
 from cnaps import CNAPs, Prediction
-from cnaps.labelling.truth import least_confidence
 from episodes import Episode
 from scripts.measure.shared import Pile, command_line, kept, piles, print_table, shipped, tasks
 
@@ -77,14 +75,6 @@ def sets(model: CNAPs, task: Episode, rng: np.random.Generator) -> Figures:
         yield from (
             (f"{method}: worst class|{task.classes[k]}", covered[truth == k].mean()) for k in range(way)
         )
-    # Acceptance is fitted on the held-out answers, and checked on the queries.
-    confidence, given = torch.max(held_out.log_probs.exp(), 1)
-    answers = probs.argmax(1)
-    for k in range(way):
-        for method, among in (("pooled", given >= 0), ("by class", given == k)):
-            least = least_confidence(confidence[among].numpy(), (given.numpy() == columns)[among], 0.95)
-            if (accepted := (answers == k) & (probs[:, k] >= least)).any():
-                yield f"accepted {method}: worst precision|{task.classes[k]}", (truth[accepted] == k).mean()
 
 
 def measured(model: CNAPs, pile: Pile, method: Callable[..., Figures], shot: int) -> dict[str, float]:

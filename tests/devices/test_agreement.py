@@ -80,6 +80,19 @@ def test_a_path_gives_the_cpus_answers(new_model, device, there, path):
     agree(got, expected)
 
 
+@pytest.mark.parametrize("labels", [["good"] * 12, [["a"], [], ["a", "b"]] * 4, None])
+def test_other_kinds_of_task_give_the_cpus_answers(new_model, device, there, labels):
+    def answered(model):
+        made = model.regress(SUPPORT, LABELS) if labels is None else model.adapt(SUPPORT, labels)
+        prediction = made.update(QUERY[:1], labels[:1] if labels else [0]).predict(QUERY)
+        return prediction.novelty, made.held_out.logits, model.find(SUPPORT[:3], QUERY)
+
+    expected, model = answered(new_model()), new_model()
+    with there():
+        got = answered(model.to(device))
+    agree(got, expected)
+
+
 def test_a_shipped_model_at_the_default_precision_with_an_early_exit(device, there):
     def labelled(model):
         model.image_size, model.fast = 128, True

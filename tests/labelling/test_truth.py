@@ -17,11 +17,6 @@ def test_the_report():
         Row("", label, sure, prediction_set=[label, *"b" * (sure < 0.6 and label == "a")], unknown=odd)
         for label, sure, odd in zip(given, confidence, unknown, strict=True)
     ]
-    accepted = [
-        "precision in each class: 57.1% (4 of 7)",
-        "  a: 75.0% (3 of 4), with a confidence of 0.700000 or more",
-        "  b: 33.3% (1 of 3), with a confidence of 0.900000 or more",
-    ]
     assert str(Comparison(list("abc"), true, rows)).splitlines() == [
         "Accuracy: 71.4% (5 of 7), 95% interval 35.9% to 91.8%",
         "Classes that only the truth has: x. Their 1 image counts as wrong",
@@ -39,11 +34,19 @@ def test_the_report():
         "Calibration: mean confidence 72.9%, expected calibration error (ECE) 10.0%",
         "Prediction sets hold the truth for 71.4% (5 of 7), with 1.14 labels each",
         "  least for a: 75.0% (3 of 4)",
-        f"Can be accepted at 95% {accepted[0]}",
-        *accepted[1:],
-        f"Can be accepted at 99% {accepted[0]}",
-        *accepted[1:],
+        "Can be accepted at 95% precision in each class: 0.0% (0 of 7)",
+        "  a: 0.0% (0 of 4), since that takes 19 answers",
+        "  b: 0.0% (0 of 3), since that takes 19 answers",
+        "Can be accepted at 99% precision in each class: 0.0% (0 of 7)",
     ]
+
+
+def test_a_common_class_hides_no_mistakes_of_a_rare_one():
+    rows = [Row("", "ok", 0.9)] * 400 + [Row("", "crack", 0.95)] * 20
+    report = str(Comparison(["crack", "ok"], ["ok"] * 410 + ["crack"] * 10, rows))
+    assert (
+        "  crack: 0.0% (0 of 20)\n  ok: 100.0% (400 of 400), with a confidence of 0.900000 or more" in report
+    )
 
 
 @pytest.mark.parametrize("right, total", [(0, 5), (7, 20), (20, 20)])
@@ -57,7 +60,7 @@ def test_the_least_confidence_is_the_lowest_cut_that_is_precise_enough(seed):
     rng = np.random.default_rng(seed)
     confidence = rng.integers(1, 10, 40) / 10
     correct = rng.random(40) < confidence
-    cuts = [cut for cut in confidence if correct[confidence >= cut].mean() >= 0.8]
+    cuts = [cut for cut in confidence if np.r_[correct[confidence >= cut], False].mean() >= 0.8]
     assert least_confidence(confidence, correct, 0.8) == min(cuts, default=math.inf)
 
 
