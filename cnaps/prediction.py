@@ -255,7 +255,9 @@ class Prediction(Answered):
         truth, names = np.full(len(self), -1), self.classes
         for position, label in audit.items():
             position = position.item() if isinstance(position, Tensor) else position
-            if not (isinstance(position, Integral) and 0 <= position < len(self)):
+            if not isinstance(position, Integral):
+                raise ValueError(f"an audit's keys are positions among the images, and not {position!r}")
+            if not 0 <= int(position) < len(self):
                 raise ValueError(
                     f"the audit is of another pile: these {len(self)} images have no {position!r}"
                 )

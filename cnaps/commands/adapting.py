@@ -22,9 +22,10 @@ from cnaps.labelling.queries import Queries, find_queries
 from cnaps.model import CNAPs
 from cnaps.storage.container import saved_kind
 from cnaps.storage.models import MODEL_FILE, shipped_path
-from episodes.errors import DataError, counted, some_of
+from episodes.errors import DataError, counted, log, some_of
 from episodes.finding import expand_wildcards
 from episodes.hints import Hints
+from episodes.labels.values import is_number
 from episodes.outputs import Outputs
 
 
@@ -120,6 +121,10 @@ class Adapting:
             raise DataError(
                 f"{', '.join(task.support)} has {has}: at least two classes are needed. "
                 "For departures from one, add --task one-class"
+            )
+        if self.kind == "classes" and 2 * len(classes) > total > 5 and all(map(is_number, classes)):
+            log.warning(
+                "Each of these numbers is taken for a class. To predict a number, add --task regression"
             )
         names = read_descriptions(task.names, classes) if isinstance(task.names, str) else task.names
         models = self.models()

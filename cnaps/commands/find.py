@@ -24,7 +24,7 @@ from episodes.errors import DataError, counted, some_of
 from episodes.images import LazyImage
 from episodes.naming import UNKNOWN
 
-YES, NO = "yes", "no"
+YES, NO = ("yes", "y"), ("no", "n", UNKNOWN)
 
 
 @torch.no_grad()
@@ -33,13 +33,13 @@ def run(options: Find, reading: Reading, machine: Machine) -> None:
     page = output_path("--gallery", options.gallery, ".html", ".htm")
     sources = paths(options.query)
     outputs = checked_outputs([out, page], options.overwrite, options.source, *sources)
-    adapting = Adapting(options.source, reading, machine, Sampling(), outputs, unlabelled_as=YES)
+    adapting = Adapting(options.source, reading, machine, Sampling(), outputs, unlabelled_as=YES[0])
     examples = adapting.examples
-    if others := [name for name in examples.classes if name.lower() not in (YES, NO)]:
+    if others := [name for name in examples.classes if name.lower() not in YES + NO]:
         raise DataError(f"--support has the labels {some_of(others)}: give plain images, or yes and no")
     wanted, unwanted = (
         [each.image for each in examples.by_identity.values() if each.label.lower() in names]
-        for names in ([YES], [NO, UNKNOWN])
+        for names in (YES, NO)
     )
     # A nameless database sorts on disk, so memory doesn't grow with the pile.
     with (
@@ -49,13 +49,14 @@ def run(options: Find, reading: Reading, machine: Machine) -> None:
     ):
         embedder, head = finder(adapting.models()[0], wanted)
 
-        def features(images: Sequence[LazyImage]) -> Tensor:
-            parts = [part for _, part in embedded(images, embedder, cache, keep=True)]
+        def features(images: Sequence[LazyImage], warn: bool = True) -> Tensor:
+            parts = [part for _, part in embedded(images, embedder, cache, keep=True, warn=warn)]
             return torch.cat(parts).to(known) if parts else known[:0]
 
         say(f"Ranking {counted(len(pile), 'image')}, from {len(wanted):,} yes and {len(unwanted):,} no")
         known, chosen = embedder.embed(wanted), set(background_of(len(pile), options.seed).tolist())
-        if not len(background := features([image for i, image in enumerate(pile) if i in chosen])):
+        sample = [image for i, image in enumerate(pile) if i in chosen]
+        if not len(background := features(sample, warn=False)):  # the pass over the pile names the unreadable
             raise DataError("--query has no readable image beside the examples")
         score = scorer(head, known, features(unwanted), background)
         ranking.execute("CREATE TABLE ranked (name BLOB, content TEXT, score REAL)")
@@ -77,7 +78,7 @@ def run(options: Find, reading: Reading, machine: Machine) -> None:
                 best = {row.path: row for row in islice(best_first(), min(options.count, MAX_IMAGES))}
                 images = {image.name: image for image in pile if image.name in best}
                 gallery = Gallery(
-                    "More like these", examples, embedder.preprocessing.hints, Check("", [YES, NO], {})
+                    "More like these", examples, embedder.preprocessing.hints, Check("", [YES[0], NO[0]], {})
                 )
                 gallery.pile, gallery.commands = sources, next_commands(options.support)
                 gallery.shown = [(images[name], row) for name, row in best.items()]

@@ -90,7 +90,7 @@ def _draw_audit(
     if page and count > MAX_IMAGES:
         raise ValueError(f"a page holds at most {MAX_IMAGES:,} images: give --out alone")
     with closing(adapting.cache) as cache, find_queries(sources, adapting.hints, examples.listed) as pile:
-        if len(drawn := list(islice(in_random_order(pile, sources), count))) < count:
+        if len(drawn := list(islice(in_random_order(pile), count))) < count:
             raise ValueError(
                 f"--audit is {count:,}, but the pile has {counted(len(drawn), 'readable image')}"
             )

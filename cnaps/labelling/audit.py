@@ -8,7 +8,7 @@ import csv
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +32,9 @@ _HEADER = ["group", "class", "answers", "count", "low", "high"]
 _HEADER += [f"{name}{end}" for name in ("precision", "recall") for end in ("", "_low", "_high")]
 
 
-def in_random_order(pile: Queries, sources: Sequence[Path]) -> Iterator[LazyImage]:
+def in_random_order(pile: Queries) -> Iterator[LazyImage]:
     """The readable images."""
-    root = _root(sources)
+    root = _root(pile)
     return filter(is_readable, sorted(pile, key=lambda each: digest("audit", _place(each.name, root))))
 
 
@@ -52,15 +52,18 @@ class Audit:
         if learned := sorted(self._labels.keys() & pile.labelled.keys()):
             raise DataError(f"--audit has images that are in --support too: {some_of(learned, 3)}")
         if foreign := sorted(self._labels.keys() - set(map(identity, pile))):
-            raise DataError(f"--audit is of another pile, as --query lacks {some_of(foreign, 3)}")
-        drawn = map(identity, islice(in_random_order(pile, sources), len(self._labels)))
+            raise DataError(
+                f"--audit is of another pile, as --query lacks {some_of(foreign, 3)}. If the pile "
+                "was moved, correct the audit's paths"
+            )
+        drawn = map(identity, islice(in_random_order(pile), len(self._labels)))
         if lacking := [key for key in drawn if key not in self._labels]:
             raise DataError(
                 f"--audit isn't the random sample of this pile, as it lacks {some_of(lacking, 3)}. "
                 "Label every image that `cnaps suggest --audit` draws from the same --query, if need be as "
                 f"{UNKNOWN}. Other labels can be scored with --truth"
             )
-        self._pile, self._root, self._by = pile, _root(sources), by
+        self._pile, self._root, self._by = pile, _root(pile), by
         listed = (column_by_image(source, by, hints) for source in sources if by and by != "folder")
         self._groups = {identity(image): group for pairs in listed for image, group in pairs}
 
@@ -69,7 +72,7 @@ class Audit:
         known = {*map(as_seen, classes), UNKNOWN}
         if new := sorted({label for label in self._labels.values() if as_seen(label) not in known}):
             raise DataError(
-                f"--audit has {some_of(new)}, and the classes are {some_of(classes)}: label those images "
+                f"--audit has {some_of(new)}, and the classes are {some_of(classes)}: spell them so, label those images "
                 f"{UNKNOWN}, or add other examples of them to --support"
             )
         return [*classes, *{UNKNOWN} & set(self._labels.values())]
@@ -128,8 +131,10 @@ def _percent(share: Interval) -> str:
     return "not known" if np.isnan(share.estimate) else "{:.0%} ({:.0%} to {:.0%})".format(*share)
 
 
-def _root(sources: Sequence[Path]) -> str:
-    return os.path.commonpath([(each if each.is_dir() else each.parent).resolve() for each in sources])
+def _root(pile: Queries) -> str:
+    """The folder above all its images, so that a folder and a table of the same files are one pile."""
+    folders = {Path(image.name).parent for image in chain(pile, pile.labelled.values())}
+    return os.path.commonpath([folder.resolve() for folder in folders or [Path()]])
 
 
 def _place(name: str, root: str) -> str:

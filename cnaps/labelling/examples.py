@@ -1,5 +1,6 @@
 """The labelled images of several sources, and the classifier that they make."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -174,12 +175,7 @@ def read_source(source: Path, hints: Hints, unlabelled_as: str | None = None, **
     Args:
         unlabelled_as: The label of a single image, and of the images of a folder without subfolders.
     """
-    is_flat = source.is_dir() and not any(
-        each.is_dir() and each.name[0] not in "._" for each in source.iterdir()
-    )
-    if unlabelled_as and (
-        is_image(source) or (is_flat and not {*LABEL_SUFFIXES} & {p.suffix for p in source.iterdir()})
-    ):
+    if unlabelled_as and (is_image(source) or _is_plain_folder(source)):
         images = list(find_unlabelled(source, hints, ordered=True))
         images = list(filter(is_readable, images)) if options.get("skip_corrupt") else images
         return Labelled(images, [unlabelled_as] * len(images), f"{source}: plain images")
@@ -188,7 +184,9 @@ def read_source(source: Path, hints: Hints, unlabelled_as: str | None = None, **
             if file.readline(20) == "path,label\n":  # the column flags are for the user's tables
                 hints = replace(hints, path_column=None, label_column=None, group_column=None)
     labelled = read_labelled(source, hints, **options)
-    if UNKNOWN in (names := set(labelled.labels)):
+    if hints.task in ("multi-label", "regression"):  # each number or mix of labels was counted as a class
+        labelled = labelled._replace(description=re.sub(r"; [\d,]+ class(es)?,", ";", labelled.description))
+    elif UNKNOWN in (names := set(labelled.labels)):
         every, real = (counted(len(names) - less, "class", "classes") for less in (0, 1))
         line = labelled.description.replace(f"; {every},", f"; {real} and {UNKNOWN},")
         labelled = labelled._replace(description=line)
@@ -206,6 +204,17 @@ def read_source(source: Path, hints: Hints, unlabelled_as: str | None = None, **
         images=[replace(each, name=originals.get(identity(each), each.name)) for each in labelled.images],
         labels=[labels.get(as_seen(label), label) for label in labelled.labels],
     )
+
+
+def _is_plain_folder(source: Path) -> bool:
+    """Whether it has no subfolders, and no file that may label its images, as one that names any does."""
+    inside = [each for each in source.glob("*") if each.name[0] not in "._"]
+    if not source.is_dir() or any(each.is_dir() for each in inside):
+        return False
+    lists = [each for each in inside if each.suffix.lower() in LABEL_SUFFIXES]
+    notes = " ".join(each.read_text("utf-8", "replace") for each in lists if each.suffix.lower() == ".txt")
+    is_named = any(each.name in notes for each in inside if is_image(each))
+    return not is_named and all(each.suffix.lower() == ".txt" for each in lists)
 
 
 def is_readable(image: LazyImage) -> bool:

@@ -30,7 +30,7 @@ MAX_EXAMPLES = 500  # beside those that look mislabelled or are nearest to an im
 
 _THUMBNAIL = 176
 _UNREADABLE = 20
-_SHOWN_FIELDS = ("label", "confidence", "runner_up", "runner_up_confidence", "unknown", "nearest")
+_SHOWN_FIELDS = ("label", "confidence", "runner_up", "runner_up_confidence", "unknown", "novelty", "nearest")
 
 
 @dataclass
@@ -78,7 +78,8 @@ class Gallery:
 
         kept = heapq.nsmallest(MAX_IMAGES, filter(is_readable, answers), priority)
         self.shown = sorted(kept, key=lambda answer: answer[1].certainty)
-        self.lead = f"{counted(len(kept), 'image')}, least certain first."
+        order = "most novel" if self.examples.kind == "one-class" else "least certain"
+        self.lead = f"{counted(len(kept), 'image')}, {order} first."
         if left_out := total - self.unreadable - len(kept):
             self.lead += f" The page leaves out the {left_out:,} most certain, which the table has."
 

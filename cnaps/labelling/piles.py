@@ -82,7 +82,11 @@ def pick(
 
 
 def embedded(
-    images: Queries | Sequence[LazyImage], embedder: Embedder, cache: FileCache, keep: bool = False
+    images: Queries | Sequence[LazyImage],
+    embedder: Embedder,
+    cache: FileCache,
+    keep: bool = False,
+    warn: bool = True,
 ) -> Iterator[tuple[list[File], Tensor]]:
     """The readable files of each batch, and their features [n, d] on the CPU."""
     batches, problems = in_batches(with_progress(images, "embedding", len(images)), embedder.chunks.size), []
@@ -90,5 +94,5 @@ def embedded(
         problems += [f"{file}: {file.problem}" for file in batch if file.problem]
         if readable := [file for file in batch if not file.problem]:
             yield readable, cache.embed(embedder, readable, keep).cpu()
-    if problems:
+    if problems and warn:
         log.warning("Left out %s: %s", counted(len(problems), "unreadable image"), some_of(problems, 3))

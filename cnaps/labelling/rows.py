@@ -29,7 +29,7 @@ NEAREST = 4
 # Re-adapting embeds the support set again for every batch, so its batches are large.
 _READAPT_BATCH = 256
 _DECIMALS = 6
-_ANY_SIZE = ("value", "low", "high")  # the user's own numbers, which aren't rounded
+_ANY_SIZE = ("value", "low", "high")  # the user's own numbers, which fixed decimals may lose
 
 
 class Row(NamedTuple):
@@ -212,8 +212,8 @@ def _rounded(name: str, value: Any) -> Any:
 
 
 def _cell(name: str, value: Any) -> Any:
-    if isinstance(value, float) and name not in _ANY_SIZE:
-        return f"{value:.{_DECIMALS}f}"
+    if isinstance(value, float):
+        return f"{value:.12g}" if name in _ANY_SIZE else f"{value:.{_DECIMALS}f}"
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, list):

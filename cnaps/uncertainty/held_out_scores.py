@@ -51,7 +51,9 @@ class HeldOutScores(HeldOut):
         errors, groups = (self.logits - self.targets)[:, 0].abs() / self.novelty, int(self.shots)
         if groups >= needed_for(level):
             rank = math.ceil((groups + 1) * level - 1e-9)
-            return float(errors.kthvalue(math.ceil(rank * len(errors) / groups)).values)
+            return float(
+                errors.kthvalue(min(round(rank * (len(errors) + 1) / (groups + 1)), len(errors))).values
+            )
         warnings.warn(
             f"intervals of {level:.4g} can be checked from {needed_for(level)} separate examples, and there "
             f"are {groups}: these assume normal errors",

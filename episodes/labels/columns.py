@@ -60,6 +60,7 @@ _FLAGS = {
 # How R, pandas, Excel and databases write a missing value.
 NO_VALUE = re.compile(r"<?NA>?|(?i:nan|#?n/a|null|\?|#[a-z/0]+[!?])")
 _LITERAL = re.compile(r"""\[\s*([]"'{[]|\d+\s*,)|\{\s*["']""")  # how a list or a dictionary starts
+_SEVERAL = "To learn several, give `cnaps predict --task multi-label`"
 _BITS = {"0": 0, "0.0": 0, "0,0": 0, "false": 0, "": 0, "1": 1, "1.0": 1, "1,0": 1, "true": 1}
 
 
@@ -320,6 +321,7 @@ def _labels(table: Table, column: str, hints: Hints) -> list[str]:
             raise DataError(
                 f"{table.place(labels.index(label))}: the image has several labels ({some_of(parts)}), and "
                 f"can have only one. If {label!r} is one class, add --distinct_labels (distinct_labels=True)"
+                f". {_SEVERAL}"
             )
     if blanks := some_of(list(filter(NO_VALUE.fullmatch, classes))):
         log.warning(f"{table.where}: {blanks} is read as a class; for no label, leave the cell empty")
@@ -361,7 +363,9 @@ def _single(table: Table, row: int, cell: Any) -> str:
     """The one label in a cell, or "" if it has none."""
     try:
         if len(labels := list(dict.fromkeys(_labels_in(cell)))) > 1:
-            raise DataError(f"the image has several labels ({some_of(labels)}), and can have only one")
+            raise DataError(
+                f"the image has several labels ({some_of(labels)}), and can have only one. {_SEVERAL}"
+            )
     except (DataError, RecursionError) as error:
         raise DataError(f"{table.place(row)}: {error}") from None
     return labels[0] if labels else ""

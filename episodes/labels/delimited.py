@@ -52,7 +52,7 @@ def read_delimited(file: Path, hints: Hints, exists: Callable[[str], bool]) -> T
             if above and _is_header(above[-1], line, hints):
                 return _below_header(file, text, above[-1])
             rows = _spaced(text, line.number, exists) if line.delimiter == " " else _rows(file, text, line)
-            return _without_header(file, list(rows), is_listed, hints)
+            return replace(_without_header(file, list(rows), is_listed, hints), delimiter=line.delimiter)
     # No image is there, or there are no rows: a later step says which.
     if named := [line for line in named if line.delimiter != " " or len(line.cells) == 1]:
         return _below_header(file, text, named[0])
@@ -132,7 +132,7 @@ def _below_header(file: Path, text: str, header: _Line) -> Table:
                 f"only one label, and a value that contains {header.delimiter!r} takes quotes around it"
             )
         rows.append((number, cells))
-    return _table(file, "a table", names, rows)
+    return replace(_table(file, "a table", names, rows), delimiter=header.delimiter)
 
 
 def _without_header(

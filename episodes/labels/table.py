@@ -26,6 +26,7 @@ class Table:
         kind: The format, for the line on what was understood.
         numbers: Each row's line, or its position if `unit` is another word.
         labels_among: The only columns that may hold the labels, where the format says so.
+        delimiter: What parts a text file's cells.
     """
 
     where: str
@@ -34,6 +35,7 @@ class Table:
     numbers: Sequence[int]
     unit: str = "line"
     labels_among: list[str] | None = None
+    delimiter: str = ""
 
     @property
     def is_manifest(self) -> bool:

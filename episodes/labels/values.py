@@ -9,6 +9,7 @@ from episodes.labels.table import Table
 from episodes.naming import JOINED, UNKNOWN, as_seen
 
 _COMMA_NUMBER = re.compile(r"[-+]?\d+,(\d+)")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 
 
 def joined(table: Table, rows: Sequence[Sequence[str]], may_split: bool) -> list[str]:
@@ -34,6 +35,13 @@ def joined(table: Table, rows: Sequence[Sequence[str]], may_split: bool) -> list
 def numbers(table: Table, column: str) -> list[str]:
     """Each row's number as Python writes it, or "" for an empty cell."""
     texts, found = table.texts(column), []
+    # Where semicolons part the cells, a point may mark thousands.
+    pointed = [row for row, text in enumerate(texts) if "." in text and table.delimiter == ";"]
+    if pointed and all(_THOUSANDS.fullmatch(texts[row]) for row in pointed):
+        raise DataError(
+            f"{table.place(pointed[0])}: the point in {texts[pointed[0]]!r} may mark decimals or thousands: "
+            "save the numbers without thousands marks, or with commas between the cells"
+        )
     # 1,234 may have a decimal comma or not, unless another cell shows it.
     if any(len(match[1]) != 3 for text in texts if (match := _COMMA_NUMBER.fullmatch(text))):
         texts = [text.replace(",", ".") if _COMMA_NUMBER.fullmatch(text) else text for text in texts]

@@ -84,6 +84,8 @@ def test_only_the_random_sample_of_this_pile_is_an_audit(cnaps, table):
     assert "isn't the random sample" in cnaps(f"predict {TASK} --audit gap.csv", 1)
     Path("new.csv").write_text("\n".join([header, first.rpartition(",")[0] + ",owl", *rest]))
     assert "has owl, and the classes" in cnaps(f"predict {TASK} --audit new.csv", 1)
+    Path("pile.csv").write_text("path\n" + "".join(f"{path}\n" for path in Path("photos").glob("*/*")))
+    assert "Counts from" in cnaps("predict --support examples --query pile.csv --audit audit.csv")
     os.renames("photos", "moved/pile")
     Path("audit.csv").write_text(Path("audit.csv").read_text().replace("/photos/", "/moved/pile/"))
     assert "Counts from" in cnaps("predict --support examples --query moved/pile --audit audit.csv")

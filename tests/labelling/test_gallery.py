@@ -425,7 +425,7 @@ def test_several_labels_are_ticked(cnaps, visit):
     page.locator("#grid figure[title$='cat/0.png']").click()
     expect(page.locator("#classes [aria-pressed=true] bdi")).to_have_text(["furry", "small"])
     press(page, "Alt+1")
-    name_class(page, "asleep")
+    name_class(page, "asleep, small")
     expect(page.locator("#classes [aria-pressed=true] bdi")).to_have_text(["small", "asleep"])
     page.locator("#grid figure[title$='emu/0.png']").click()
     press(page, "Enter")

@@ -36,6 +36,7 @@ def test_one_class_takes_its_flag_and_scores_the_truth(cnaps, table):
         ("cat", "false"),
         ("_unknown", "true"),
     }
+    Path("examples/cat/notes.txt").write_text("From the second\ncamera 2\n")
     cnaps("predict --task one-class --support examples/cat --query photos --out b.csv")
     assert [float(row["novelty"]) for row in table("b.csv")] == pytest.approx(
         [float(row["novelty"]) for row in table("a.csv")], abs=1e-5
@@ -83,7 +84,7 @@ def test_numbers_with_a_plot_and_from_a_saved_file(cnaps, table):
 @pytest.mark.parametrize(
     ("flags", "header", "cells", "words"),
     [
-        ("", "path,labels", ["a|b", "a", "b"], "several labels"),
+        ("", "path,labels", ["a|b", "a", "b"], "--task multi-label"),
         ("--task multi-label", "path,labels,a,b", ["a,1,0", "b,0,1", "a,1,0"], "may be in 'labels', or"),
         ("--task multi-label", "path,labels", ["a b", "a", "b"], "one label or several"),
         ("--task multi-label", "path,labels", ["a|b", "A", "b"], "differ only in letter case"),
@@ -91,11 +92,13 @@ def test_numbers_with_a_plot_and_from_a_saved_file(cnaps, table):
         ("--task regression", "path,age,size", ["1,2", "2,3", "3,4"], "any of age, size"),
         ("--task regression --label_column size", "path,size", ["1", "inf", "3"], "not a finite number"),
         ("--task regression", "path,size", ['"1,234"', '"2,500"', "3"], "not a finite number"),
+        ("--task regression", "path;size", ["945", "1.631", "574"], "decimals or thousands"),
+        ("--task multilabel", "path,labels", ["a", "b", "a"], "one of classes, one-class"),
         ("--task regression --steps 2", "path,size", ["1", "2", "3"], "--steps doesn't go with"),
     ],
 )
 def test_what_could_be_read_two_ways_is_refused(cnaps, flags, header, cells, words):
-    write("labels.csv", header, cells)
+    write("labels.csv", header, cells, parting=";" if ";" in header else ",")
     assert words in cnaps(f"predict --support labels.csv {flags}", 1)
 
 
@@ -108,7 +111,7 @@ def test_find_ranks_as_python_does_and_takes_answers(cnaps, table, project):
         str(photos[i]) for i in scores.argsort(descending=True)
     ]
     assert all("dog" in row["path"] for row in table("a.csv")[:4])
-    Path("answers.csv").write_text("path,label\nphotos/dog/0.png,yes\nphotos/cat/0.png,No\n")
+    Path("answers.csv").write_text("path,label\nphotos/dog/0.png,yes\nphotos/cat/0.png,N\n")
     assert "14 images, from 9 yes and 1 no" in cnaps(
         "find --support examples/dog answers.csv --query photos --out b.csv"
     )
@@ -120,3 +123,10 @@ def test_average_precision_is_scikit_learns(seed):
     rng = np.random.default_rng(seed)
     has, scores = rng.random(40) < 0.3, rng.integers(0, 9, 40) / 9
     assert average_precision(has, scores) == pytest.approx(average_precision_score(has, scores))
+
+
+def test_numbers_without_their_flag_get_a_hint(cnaps, caplog):
+    rows = "".join(f"{path},{n}\n" for n, path in enumerate(Path("examples").glob("*/*")))
+    Path("sizes.csv").write_text("path,label\n" + rows)
+    cnaps("predict --support sizes.csv")
+    assert "add --task regression" in caplog.text

@@ -8,6 +8,7 @@ from typing import Literal
 from cnaps.commands.options.shared import QuickMachine, Reading, Sampling
 from cnaps.config.settings import Inference
 
+_TASKS = ("classes", "one-class", "multi-label", "regression")
 _RESULTS = ("out", "gallery", "truth", "sort_into", "overlays", "audit")
 
 
@@ -17,8 +18,7 @@ class Source:
 
     Args:
         support: The labelled examples: class folders, label files or packed files. A later one's label wins.
-        task: What is asked: one of several classes, departures from one class, any number of labels, or a
-            number. It is classes by default, and a saved classifier keeps its own.
+        task: classes (the default), one-class, multi-label or regression. A saved classifier keeps its own.
         classifier: A saved classifier, in place of a model. It also learns the examples of any --support.
         model: A run, a model file or a shipped model, by default dinov2-small. Several make an ensemble.
         backbone: A folder that holds the backbone, if it isn't in the hub's cache. Join several with +.
@@ -33,7 +33,7 @@ class Source:
     """
 
     support: list[str] = field(default_factory=list)
-    task: Literal["classes", "one-class", "multi-label", "regression"] | None = None
+    task: str | None = None
     classifier: str | None = None
     model: list[str] = field(default_factory=list)
     backbone: str | None = None
@@ -48,6 +48,8 @@ class Source:
 
     def __post_init__(self) -> None:
         self.check_sources()
+        if self.task not in (None, *_TASKS):
+            raise ValueError(f"--task is one of {', '.join(_TASKS)}, and not {self.task!r}")
         if "" in self.support + self.pile:
             raise ValueError("--support or --pile was given an empty name")
         for name in ("model", "image_size", "names", "steps", "full_adaptation"):

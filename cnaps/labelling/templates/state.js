@@ -113,7 +113,7 @@ function tick(positions, name) {
   const items = positions.map((index) => state.view.items[index]);
   if (!items.length) return relabel([], () => name);
   const names = (item) => edits.namesIn(current(item));
-  const added = items.every((item) => names(item).includes(name)) ? [] : name.split("|").map(tidy).filter(Boolean);
+  const added = items.every((item) => names(item).includes(name)) ? [] : name.split(edits.classes.includes(name) ? data.joined : /[|;,]/).map(tidy).filter(Boolean);
   const label = (item) => [...new Set([...names(item).filter((each) => each !== name), ...added])].sort().join(data.joined);
   edit({ labels: items.map((item) => [item.path, label(item) || data.none]) });
 }

@@ -26,6 +26,7 @@ function caption(item, isExample) {
     if (item.runner_up != null) detail += `, or ${present(item.runner_up)} ${percent(item.runner_up_confidence)}`;
   }
   if (item.unknown) [detail, className] = ["may be none of them", "proposal doubtful"];
+  if (item.confidence === null && item.novelty != null) detail = `novelty ${item.novelty.toFixed(3)}`;
   if (item.looks_like != null) [detail, className] = [`looks like ${present(item.looks_like)}`, "doubtful"];
   if (label !== undefined) {
     if (proposal !== undefined) detail = label === proposal ? "accepted" : `was ${nameOf(proposal)}`;
