@@ -72,7 +72,8 @@ class Audit:
         known = {*map(as_seen, classes), UNKNOWN}
         if new := sorted({label for label in self._labels.values() if as_seen(label) not in known}):
             raise DataError(
-                f"--audit has {some_of(new)}, and the classes are {some_of(classes)}: spell them so, label those images "
+                f"--audit has {some_of(new)}, and the classes are {some_of(classes)}: spell them so, "
+                "label those images "
                 f"{UNKNOWN}, or add other examples of them to --support"
             )
         return [*classes, *{UNKNOWN} & set(self._labels.values())]

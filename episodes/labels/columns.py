@@ -244,22 +244,24 @@ def _value_columns(table: Table, rest: list[str], hints: Hints) -> list[str]:
     }
     left = [name for name in rest if _key(name) not in known]
 
-    def mostly(name: str, fits: Callable[[str], bool]) -> bool:
+    def mostly(name: str, fits: Callable[[str], bool], share: float) -> bool:
         """A slip in a few cells must be reported, and not lose the column."""
         texts = list(filter(None, table.texts(name)))
-        return sum(map(fits, texts)) > 0.8 * len(texts)
+        return sum(map(fits, texts)) >= share * len(texts) > 0
 
     if hints.task == "regression":
-        left = [name for name in left if mostly(name, lambda text: is_number(text.replace(",", ".")))]
+        left = [name for name in left if mostly(name, lambda text: is_number(text.replace(",", ".")), 0.5)]
         return [_only(table, _best(left, _LABEL_RANKS | {"value": 0}) or left, "label", "the numbers")]
     named = _best(rest, _LABEL_RANKS)
-    bits = [name for name in left if name not in named and mostly(name, lambda text: text.lower() in _BITS)]
+    bits = [
+        name for name in left if name not in named and mostly(name, lambda text: text.lower() in _BITS, 0.8)
+    ]
     if named and len(bits) > 1:
         raise DataError(
             f"{table.where}: the labels may be in {named[0]!r}, or in the columns {some_of(bits)}: name the "
             "first with --label_column, or remove it"
         )
-    return bits if bits and not named else [_only(table, named or left, "label", "the labels")]
+    return bits if bits and not named else _label_columns(table, rest, hints, False)
 
 
 def _values(table: Table, chosen: list[str], hints: Hints) -> list[str]:
@@ -267,7 +269,7 @@ def _values(table: Table, chosen: list[str], hints: Hints) -> list[str]:
         return numbers(table, chosen[0])
     if len(chosen) > 1 or (_key(chosen[0]) not in _LABEL_RANKS and _are_bits(table, chosen[0])):
         return joined(table, _marked(table, chosen), may_split=False)
-    cells = list(map(_labels_in, table.columns[chosen[0]]))
+    cells = [_several(table, row, cell) for row, cell in enumerate(table.columns[chosen[0]])]
     if blanks := [row for row, own in enumerate(cells) if any(map(NO_VALUE.fullmatch, own))]:
         raise DataError(f"{table.place(blanks[0])}: leave the cell empty for no labels, or remove the row")
     return joined(table, cells, may_split=all(len(own) < 2 for own in cells))
@@ -361,14 +363,17 @@ def _joined_labels(label: str, classes: Collection[str], column: str) -> list[st
 
 def _single(table: Table, row: int, cell: Any) -> str:
     """The one label in a cell, or "" if it has none."""
+    if len(labels := _several(table, row, cell)) > 1:
+        cause = f"the image has several labels ({some_of(labels)}), and can have only one"
+        raise DataError(f"{table.place(row)}: {cause}. {_SEVERAL}")
+    return labels[0] if labels else ""
+
+
+def _several(table: Table, row: int, cell: Any) -> list[str]:
     try:
-        if len(labels := list(dict.fromkeys(_labels_in(cell)))) > 1:
-            raise DataError(
-                f"the image has several labels ({some_of(labels)}), and can have only one. {_SEVERAL}"
-            )
+        return list(dict.fromkeys(_labels_in(cell)))
     except (DataError, RecursionError) as error:
         raise DataError(f"{table.place(row)}: {error}") from None
-    return labels[0] if labels else ""
 
 
 def _labels_in(cell: Any) -> list[str]:

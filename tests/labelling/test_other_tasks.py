@@ -90,7 +90,7 @@ def test_numbers_with_a_plot_and_from_a_saved_file(cnaps, table):
         ("--task multi-label", "path,labels", ["a|b", "A", "b"], "differ only in letter case"),
         ("--task multi-label", "path,labels", ["a|b", "NA", "b"], "leave the cell empty"),
         ("--task regression", "path,age,size", ["1,2", "2,3", "3,4"], "any of age, size"),
-        ("--task regression --label_column size", "path,size", ["1", "inf", "3"], "not a finite number"),
+        ("--task regression", "path,size", ["1", "inf", "3"], "not a finite number"),
         ("--task regression", "path,size", ['"1,234"', '"2,500"', "3"], "not a finite number"),
         ("--task regression", "path;size", ["945", "1.631", "574"], "decimals or thousands"),
         ("--task multilabel", "path,labels", ["a", "b", "a"], "one of classes, one-class"),
