@@ -15,7 +15,7 @@ test: docs
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	scripts/install_chromium.sh $(BIN)/python
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-gpu: .venv/installed-dev
 	CNAPS_TEST_DEVICE=auto PYTORCH_ENABLE_MPS_FALLBACK=1 $(BIN)/pytest tests/devices

@@ -29,7 +29,14 @@ class Scored(Answered):
 
 
 class Inspection(Scored):
-    """How far Q images depart from the examples of one class: `novelty` [Q] and `unknown(rate)`."""
+    """How far Q images depart from the examples of one class: `novelty` [Q] and `unknown(rate)`.
+
+    Examples:
+        >>> from cnaps import CNAPs
+        >>> model = CNAPs.pretrained("resnet18")
+        >>> model.adapt("examples/0", ["good"] * 3).predict("photos").unknown(0.05).shape
+        torch.Size([1])
+    """
 
     def table(self, coverage: float, rate: float | None, probabilities: bool) -> dict[str, list]:
         columns = super().table(coverage, rate, probabilities)
@@ -37,7 +44,14 @@ class Inspection(Scored):
 
 
 class Tags(Scored):
-    """Any number of labels for each of Q images. Columns follow `classes`."""
+    """Any number of labels for each of Q images. Columns follow `classes`.
+
+    Examples:
+        >>> from cnaps import CNAPs
+        >>> model = CNAPs.pretrained("resnet18")
+        >>> model.adapt("examples", [["rust"], [], ["miner", "rust"]] * 4).predict("photos").probs.shape
+        torch.Size([1, 2])
+    """
 
     @property
     def probs(self) -> Tensor:
@@ -67,7 +81,15 @@ class Tags(Scored):
 
 
 class Estimate(Scored):
-    """A number for each of Q images."""
+    """A number for each of Q images.
+
+    Examples:
+        >>> from cnaps import CNAPs
+        >>> model = CNAPs.pretrained("resnet18")
+        >>> low, high = model.regress("examples", range(12)).predict("photos").interval(0.9)
+        >>> bool(low < high)
+        True
+    """
 
     def __init__(
         self, answers: Answers, classes: Classes, held_out: HeldOut, centre: float, unit: float

@@ -143,7 +143,6 @@ def test_every_form_of_the_same_images_agrees(model, classifier, tmp_path, side)
     ("support", "labels", "message"),
     [
         (SUPPORT, LABELS[:5], "6 support images but 5 labels"),
-        (SUPPORT, [1] * 6, "at least two classes"),
         ([], [], "at least two classes"),
         (SUPPORT, [0, 1, 0, 1, 0, "a"], "all integers or all strings"),
         (SUPPORT, torch.tensor(LABELS) + 0.5, "an integer or a string"),

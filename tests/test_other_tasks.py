@@ -172,6 +172,7 @@ def test_finding_ranks_and_negatives_push_their_like_down(model, monkeypatch):
         (lambda m: learn(m, "numbers", range(4)).predict(GOOD, 5), "only a task of classes"),
         (lambda m: learn(m, "numbers", range(4)).export("no.onnx"), "only a task of classes"),
         (lambda m: Ensemble([m, m]).adapt(*tagged(range(4))), "only a task of classes"),
+        (lambda m: m.condition(GOOD[:3], ["a"] * 3), "at least two classes"),
         (lambda m: m.find([], GOOD), "at least one example"),
     ],
 )

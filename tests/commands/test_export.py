@@ -88,7 +88,7 @@ def test_task_norm_at_a_batch_that_it_would_split(tmp_path, examples, birds):
     assert_matches(tmp_path / "pets.onnx", classifier, birds, (1, 3, 40))
 
 
-@pytest.mark.parametrize("name", ["resnet18", "dinov2-small", "siglip-base"])
+@pytest.mark.parametrize("name", ["resnet18", "dinov2-small"])  # test_runtime.py exports a small SigLIP
 def test_shipped_models(tmp_path, examples, birds, name):
     classifier = adapted(CNAPs.pretrained(name), examples)
     classifier.export(tmp_path / "pets.onnx")

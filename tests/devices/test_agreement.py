@@ -109,7 +109,7 @@ def test_a_shipped_model_at_the_default_precision_with_an_early_exit(device, the
 @pytest.mark.parametrize("fast", [False, True])
 def test_the_default_model_at_the_default_precision(real_device, fast):
     if not real_device:
-        pytest.skip("the stand-in has no bfloat16: test_fused.py runs it on the CPU")
+        pytest.skip("the stand-in has no bfloat16")
 
     def labelled(device):
         model = CNAPs.pretrained().to(device)
