@@ -257,6 +257,7 @@ class Classifier(HubMixin):
         return self._prediction(self._answer(embed, count))
 
     @torch.no_grad()
+    @without_autocast()
     def embed(self, images: Images | Pixels) -> Tensor:
         """Features [Q, d] of Q images from the adapted backbone, on the CPU. `suggest` takes them too."""
         each = [

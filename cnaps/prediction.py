@@ -263,7 +263,8 @@ class Prediction(Answered):
                 )
             is_other = isinstance(label, str) and label == UNKNOWN and UNKNOWN not in names
             truth[position] = len(names) if is_other else int(self.labelling.columns([label]))
-        if len(groups := [] if groups is None else np.array(list(groups)).tolist()) not in (0, len(self)):
+        groups = [] if groups is None else [g.item() if hasattr(g, "item") else g for g in groups]
+        if len(groups) not in (0, len(self)):
             raise ValueError(f"there are {len(self)} images but {len(groups)} groups")
         sides = [self.confidence.numpy()[side] for side in (truth >= 0, truth < 0)]
         if len(sides[1]) and mannwhitneyu(*sides).pvalue < _HAND_PICKED:

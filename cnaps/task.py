@@ -118,6 +118,7 @@ class Task:
         """The share of the model's FiLM that it took: 0 if it declined. None without the examples."""
         return None if self.fitted is None else self.fitted.examples.amount
 
+    @without_autocast()
     def embed(self, images: Images | Pixels) -> Tensor:
         """Features [Q, d] of Q images, from the adapted backbone. Raises `ValueError` if there are none."""
         return self.embedder.embed(images)

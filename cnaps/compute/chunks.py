@@ -122,10 +122,21 @@ def outside_transforms() -> Iterator[None]:
 def without_autocast() -> Iterator[None]:
     """Heads need float32 to factorise their systems. A backbone follows `precision` alone."""
     with ExitStack() as stack:
-        # By default CUDA convolves float32 in TF32, whose three digits moved probabilities by 0.04.
-        convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-        stack.callback(setattr, convolutions, "fp32_precision", convolutions.fp32_precision)
-        convolutions.fp32_precision = "ieee"
+        if torch.cuda.is_initialized():
+            stack.enter_context(_without_tf32())
         for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
             stack.enter_context(torch.autocast(kind, enabled=False))
         yield
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """By default CUDA convolves float32 in TF32, which keeps three digits."""
+    cudnn: Any = torch.backends.cudnn
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    cudnn.allow_tf32 = False  # reading this older flag is an error unless it agrees with the newer two
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = before[0] == "tf32"
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = before

@@ -225,3 +225,18 @@ def test_the_solver_stands_tf32():
         got = model.adapt(*support).predict(QUERY).probs
     assert not got.equal(expected)
     agree(got, expected)
+
+
+def test_convolutions_leave_tf32_for_as_long_as_we_run(tiny_resnet, monkeypatch):
+    model, seen = CNAPs(tiny_resnet, image_size=32), set()
+    model.backbone.net.conv1.register_forward_hook(lambda *_: seen.add(torch.backends.cudnn.allow_tf32))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    model.adapt(SUPPORT, LABELS).predict(QUERY), model.embed(QUERY), model.suggest(QUERY, 2)
+    assert seen == {False} and torch.backends.cudnn.allow_tf32
+
+
+def test_embedding_and_suggesting_ignore_a_users_autocast(new_model):
+    model, pile = new_model(), glyphs([12] * 5, 0, 4)[0]
+    with torch.autocast("cpu", torch.bfloat16):
+        features, picks = model.embed(pile), model.suggest(pile, 20)
+    assert features.equal(model.embed(pile)) and picks == model.suggest(pile, 20)
