@@ -81,9 +81,8 @@ def main() -> None:
     given, rows = parser.parse_args(), []
     device, paths = pick_device(given.device), write_photos(given.work, given.images)
     is_cuda, workers = device.type == "cuda", min(os.cpu_count() or 1, 16)
-    loader = DataLoader(
-        Photos(paths), _BATCH, num_workers=workers, pin_memory=is_cuda, persistent_workers=True
-    )
+    size = min(_BATCH, -(-len(paths) // workers))  # so that no worker is idle
+    loader = DataLoader(Photos(paths), size, num_workers=workers, pin_memory=is_cuda, persistent_workers=True)
     pixels = torch.cat(list(loader))
     pixels = pixels.pin_memory() if is_cuda else pixels
     for name in given.models:
