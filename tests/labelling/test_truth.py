@@ -64,6 +64,18 @@ def test_the_least_confidence_is_the_lowest_cut_that_is_precise_enough(seed):
     assert least_confidence(confidence, correct, 0.8) == min(cuts, default=math.inf)
 
 
+@pytest.mark.parametrize("checked", [30, 100])
+@pytest.mark.parametrize("hardness", [0.15, 1])
+def test_fresh_answers_are_accepted_at_the_precision_on_average(checked, hardness):
+    rng, errors = np.random.default_rng(0), []
+    for _ in range(500):
+        confidence = 1 - rng.beta(hardness, 1, checked + 500) / 2
+        correct = rng.random(len(confidence)) < confidence
+        accepted = confidence[checked:] >= least_confidence(confidence[:checked], correct[:checked], 0.95)
+        errors.append((accepted & ~correct[checked:]).sum() / max(accepted.sum(), 1))
+    assert 0 < np.mean(errors) <= 0.05
+
+
 def test_images_that_only_one_side_has_are_counted(cnaps):
     Path("photos/broken.png").write_text("no image")
     rows = [f"photos/{name}/{number}.png,{name}" for name in ("cat", "fox") for number in range(4)]
