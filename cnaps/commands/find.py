@@ -2,8 +2,9 @@
 
 import os
 import sqlite3
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from itertools import islice
 
 import torch
@@ -18,13 +19,14 @@ from cnaps.labelling.check import Check
 from cnaps.labelling.gallery import MAX_IMAGES, Gallery
 from cnaps.labelling.piles import embedded
 from cnaps.labelling.queries import find_queries
-from cnaps.labelling.rows import Row, write_table
+from cnaps.labelling.rows import Row, print_table, write_table
 from cnaps.other_tasks import finder
 from episodes.errors import DataError, counted, some_of
 from episodes.images import LazyImage
 from episodes.naming import UNKNOWN
 
 YES, NO = ("yes", "y"), ("no", "n", UNKNOWN)
+_COLUMNS = ["path", "score"]
 
 
 @torch.no_grad()
@@ -41,8 +43,10 @@ def run(options: Find, reading: Reading, machine: Machine) -> None:
         [each.image for each in examples.by_identity.values() if each.label.lower() in names]
         for names in (YES, NO)
     )
+    stdout = sys.stdout
     # A nameless database sorts on disk, so memory doesn't grow with the pile.
     with (
+        redirect_stdout(stdout if out or page else sys.stderr),
         closing(adapting.cache) as cache,
         find_queries(sources, adapting.hints, examples.by_identity) as pile,
         closing(sqlite3.connect("")) as ranking,
@@ -73,7 +77,7 @@ def run(options: Find, reading: Reading, machine: Machine) -> None:
 
         with outputs.together():
             if out:
-                write_table(out, ["path", "score"], best_first())
+                write_table(out, _COLUMNS, best_first())
             if page:
                 best = {row.path: row for row in islice(best_first(), min(options.count, MAX_IMAGES))}
                 images = {image.name: image for image in pile if image.name in best}
@@ -86,6 +90,8 @@ def run(options: Find, reading: Reading, machine: Machine) -> None:
                     f"The best {len(best):,} of {counted(len(pile), 'image')}. Answer yes or no for some."
                 )
                 gallery.write(page, cache)
+        if not (out or page):
+            print_table(stdout, _COLUMNS, best_first())
     for name, path in {"table": out, "gallery": page}.items():
         if path:
             say(f"The {name} is {path}")

@@ -1,7 +1,6 @@
 """`cnaps predict`."""
 
 import filecmp
-import os
 import sys
 import tempfile
 from collections import Counter
@@ -10,7 +9,7 @@ from contextlib import ExitStack, closing, redirect_stdout
 from dataclasses import asdict, dataclass
 from itertools import chain, starmap
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from cnaps.commands.adapting import Adapting, checked_outputs, kind_of, model_files, output_path, paths, say
 from cnaps.commands.common import check_sampled
@@ -28,7 +27,7 @@ from cnaps.labelling.overlays import FILE_SIDE, check_folder, overlays, write_ov
 from cnaps.labelling.progress import with_progress
 from cnaps.labelling.queries import Queries, find_queries
 from cnaps.labelling.resuming import label_all, open_journal
-from cnaps.labelling.rows import Answer, Asked, Labeller, Row, write_csv, write_table
+from cnaps.labelling.rows import Answer, Asked, Labeller, Row, print_table, write_table
 from cnaps.labelling.sorting import Assignment, Sorter, destination
 from cnaps.labelling.truth import compare
 from cnaps.storage.journal import Journal
@@ -63,13 +62,6 @@ class _Table:
 
     def write(self, path: Path) -> None:
         write_table(path, self.columns, self.rows())
-
-    def print_to(self, stream: IO[str]) -> None:
-        try:
-            write_csv(stream, self.columns, self.rows(), "\n")
-            stream.flush()
-        except BrokenPipeError:  # the reader has enough, as `head` does, and Python flushes again at exit
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def run(
@@ -190,7 +182,7 @@ def run(
         if save in missing and adapting.piled and not task.pile:
             say("These queries shaped the saved classifier. --independent saves one from the examples alone")
         if options.prints_table:
-            table.print_to(stdout)
+            print_table(stdout, table.columns, table.rows())
 
 
 def _check_flags(options: Predict, task: Source, inference: Inference, sampling: Sampling) -> None:

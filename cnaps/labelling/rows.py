@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -198,10 +199,18 @@ def write_table(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None
                     )
         else:
             with open_csv(partial) as file:
-                write_csv(file, columns, rows)
+                _write_csv(file, columns, rows)
 
 
-def write_csv(file: IO[str], columns: Sequence[str], rows: Iterable[Row], ending: str = "\r\n") -> None:
+def print_table(stream: IO[str], columns: Sequence[str], rows: Iterable[Row]) -> None:
+    try:
+        _write_csv(stream, columns, rows, "\n")
+        stream.flush()
+    except BrokenPipeError:  # the reader has enough, as `head` does, and Python flushes again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _write_csv(file: IO[str], columns: Sequence[str], rows: Iterable[Row], ending: str = "\r\n") -> None:
     writer = csv.writer(file, lineterminator=ending)
     writer.writerow(columns)
     writer.writerows([_cell(name, cells.get(name)) for name in columns] for cells in map(Row.cells, rows))

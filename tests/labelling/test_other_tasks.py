@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import average_precision_score
 
+from cnaps.commands.main import main
 from cnaps.labelling.other_truths import average_precision
 
 ANIMALS = ["cat", "dog", "emu"]
@@ -100,6 +101,14 @@ def test_numbers_with_a_plot_and_from_a_saved_file(cnaps, table):
 def test_what_could_be_read_two_ways_is_refused(cnaps, flags, header, cells, words):
     write("labels.csv", header, cells, parting=";" if ";" in header else ",")
     assert words in cnaps(f"predict --support labels.csv {flags}", 1)
+
+
+def test_find_prints_its_table_and_nothing_else(cnaps, capsys):
+    line = "find --support examples/dog --query photos --model model.safetensors"
+    cnaps(f"{line} --out a.csv")
+    assert main(line.split()) == 0
+    printed = capsys.readouterr()
+    assert printed.out == Path("a.csv").read_text("utf-8-sig") and "Ranking" in printed.err
 
 
 def test_find_ranks_as_python_does_and_takes_answers(cnaps, table, project):

@@ -13,7 +13,8 @@ class Find:
     Args:
         support: Images or folders of what is sought, and label files of yes and no. A later one's label wins.
         query: The pile: images, folders to search, or files that list or hold them.
-        out: A .csv or .jsonl file of every image's score, the best first.
+        out: A .csv or .jsonl file of every image's score, the best first. With no output at all, they go to
+            standard output.
         gallery: Also write an HTML page of the best, in which to answer yes or no for the next round.
         count: How many the page shows.
         model: A run, a model file or a shipped model, by default dinov2-small.
@@ -39,8 +40,6 @@ class Find:
     def __post_init__(self) -> None:
         if not (self.support and self.query):
             raise ValueError("--support needs the examples, and --query the pile")
-        if self.out is None and self.gallery is None:
-            raise ValueError("give --out with a .csv file for the scores, or --gallery")
 
     @property
     def source(self) -> Source:
