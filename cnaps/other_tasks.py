@@ -28,6 +28,12 @@ from cnaps.task import Task
 _ENLARGED = 1.5  # faults are small, and this gained on the validation tiles
 
 
+def image_size_for(model: Any, kind: str) -> int:
+    """The side at which a task of this kind reads its images."""
+    scale = _ENLARGED if kind == OneClass.kind and not model.backbone.fixed_size else 1
+    return min(round(scale * model.image_size), LIMITS["image_size"][1])
+
+
 @torch.no_grad()
 @without_autocast()
 def other_task(
@@ -36,8 +42,7 @@ def other_task(
     """As `CNAPs.condition`, for a likelihood that the model wasn't trained on."""
     if unusable := sorted(options.keys() - {"seed"} - ({"names"} if kind is Bernoulli else set())):
         raise ValueError(f"{unusable[0]} has no use in a {kind.kind} task")
-    if kind is OneClass and not model.backbone.fixed_size:
-        model = model.at_size(min(round(_ENLARGED * model.image_size), LIMITS["image_size"][1]))
+    model = model.at_size(image_size_for(model, kind.kind))
     frozen = model.frozen_embedder(examples=images)
     support = Support.of(frozen.pixels(images, reused=True), kind.encoded(labels), groups, images)
     support, likelihood = replace(support, by_class=False).distinct(), kind.of(support.labels)

@@ -20,6 +20,7 @@ from cnaps.labelling.file_cache import FileCache
 from cnaps.labelling.piles import is_worth_a_pile, with_pile
 from cnaps.labelling.queries import Queries, find_queries
 from cnaps.model import CNAPs
+from cnaps.other_tasks import image_size_for
 from cnaps.storage.container import saved_kind
 from cnaps.storage.models import MODEL_FILE, shipped_path
 from episodes.errors import DataError, counted, log, some_of
@@ -64,7 +65,8 @@ class Adapting:
             models[name] = set_up(model, self._machine, device, self._sampling, task.image_size)
             self._protect_backbones(model.backbone)
             model.cache = self.cache
-        say(f"Using {', '.join(f'{name} at {model.image_size} px' for name, model in models.items())}")
+        sizes = (f"{name} at {image_size_for(model, self.kind)} px" for name, model in models.items())
+        say(f"Using {', '.join(sizes)}")
         return list(models.values())
 
     def classifier(self, queries: Queries | None = None, always: bool = False) -> AnyClassifier:

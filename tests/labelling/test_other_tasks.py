@@ -44,6 +44,7 @@ def test_one_class_takes_its_flag_and_scores_the_truth(cnaps, table):
     )
     line = "-m cnaps predict --classifier a.safetensors --query photos"
     again = subprocess.run([sys.executable, *line.split()], capture_output=True, text=True, check=True)
+    assert "at 48 px" in printed and "at 48 px" in again.stderr
     assert again.stdout.splitlines() == Path("a.csv").read_text().splitlines()
 
 
