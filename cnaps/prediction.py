@@ -251,7 +251,7 @@ class Prediction(Answered):
         if not 0 < level < 1:
             raise ValueError(f"level must be between 0 and 1, such as 0.9, not {level}")
         if not hasattr(audit, "items") or not len(audit):
-            raise ValueError("counts need an audit: the true labels of a random sample, by their positions")
+            raise ValueError("counts need an audit: a dict from positions to a random sample's true labels")
         truth, names = np.full(len(self), -1), self.classes
         for position, label in audit.items():
             position = position.item() if isinstance(position, Tensor) else position

@@ -105,7 +105,7 @@ def opened(source: Any, at_least: int | None, hints: Hints) -> Opened:
         where = os.fspath(source)
         with _blaming(where):
             if not Path(source).is_file() and Path(source).exists():  # opening a pipe would wait for ever
-                raise DataError(f"this is {'a folder' if Path(source).is_dir() else 'no file'}, not an image")
+                raise DataError(f"this is a {'folder' if Path(source).is_dir() else 'stream'}, not an image")
             with Path(source).open("rb") as file:
                 return _decode(file, where, hints, True, at_least)
     if isinstance(source, Image.Image):

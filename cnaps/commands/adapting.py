@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from cnaps.backbones.base import Backbone
@@ -15,8 +17,9 @@ from cnaps.config.settings import SHIPPED
 from cnaps.embedder import runs_in_half
 from cnaps.labelling.check import Check, check, section
 from cnaps.labelling.descriptions import read_descriptions
-from cnaps.labelling.examples import AnyClassifier, check_spellings, members, read_examples
+from cnaps.labelling.examples import AnyClassifier, check_spellings, members, pixel_key, read_examples
 from cnaps.labelling.file_cache import FileCache
+from cnaps.labelling.files import content_of
 from cnaps.labelling.piles import is_worth_a_pile, with_pile
 from cnaps.labelling.queries import Queries, find_queries
 from cnaps.model import CNAPs
@@ -26,6 +29,7 @@ from cnaps.storage.models import MODEL_FILE, shipped_path
 from episodes.errors import DataError, counted, log, some_of
 from episodes.finding import expand_wildcards
 from episodes.hints import Hints
+from episodes.images import LazyImage
 from episodes.labels.values import is_number
 from episodes.outputs import Outputs
 
@@ -76,7 +80,7 @@ class Adapting:
         """
         task = self._task
         with find_queries(paths(task.pile), self.hints) as pile:
-            loaded = None if task.classifier is None else self.loaded()
+            loaded = self.saved
             classifier = self._learned(loaded) if task.support or not loaded else loaded
             # A saved classifier answers as it was saved, unless it learns, and it keeps any pile that it has.
             fitted = members(classifier)[0].task.fitted
@@ -148,8 +152,22 @@ class Adapting:
             say(f"Used none {whose} as a pile: this model gains nothing from one with these examples")
         return classifier
 
-    def loaded(self) -> Classifier:
-        file, machine = str(self._task.classifier), self._machine
+    def learned_label(self, image: LazyImage) -> str | None:
+        """The label under which the image or a copy is an example, in --support or the saved classifier."""
+        if example := self.examples.find(image, content_of(image)):
+            return example.label
+        if self.saved and (support := self.saved.task.support):
+            with suppress(DataError):
+                if (key := pixel_key(self.saved, image)) in support.keys:
+                    return str(support.labels[support.keys.index(key)])
+        return None
+
+    @cached_property
+    def saved(self) -> Classifier | None:
+        """That of --classifier, as its file has it."""
+        if self._task.classifier is None:
+            return None
+        file, machine = self._task.classifier, self._machine
         classifier = Classifier.load(
             file, backbone=self._task.backbone, device=ranks.pick_device(machine.device)
         )

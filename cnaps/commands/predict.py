@@ -102,7 +102,7 @@ def run(
         queries = stack.enter_context(find_queries(sources, adapting.hints, examples.listed, copies))
         audit = None
         if audited := _read_truth("--audit", options.audit, adapting.hints):
-            audit = Audit(audited, queries, sources, options.count_by, adapting.hints)
+            audit = Audit(audited, queries, adapting.learned_label, sources, options.count_by, adapting.hints)
         settings = _settings(examples, task, options, reading, inference, sampling, machine)
         journal = stack.enter_context(
             open_journal((out or page or copies or pictures) if sources else None, settings)
@@ -141,11 +141,11 @@ def run(
                 _check_finished(table, out)
         if truth:
             gallery.comparison = compare(
-                table, truth, classifier.classes, examples, COMPARISONS[adapting.kind]
+                table, truth, classifier.classes, examples, adapting.learned_label, COMPARISONS[adapting.kind]
             )
             say(f"True labels from {truth.description}\n{gallery.comparison}")
         if audit:
-            report, count_rows = audit.report(table, classes, examples, inference.coverage)
+            report, count_rows = audit.report(table, classes, inference.coverage)
             say(report)
         # Before the files, so that after a kill in the middle the same command isn't refused.
         if sorter:

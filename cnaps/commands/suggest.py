@@ -38,7 +38,7 @@ def run(options: Suggest, task: Source, reading: Reading, machine: Machine) -> N
     examples = adapting.examples
     if options.count is None:
         with outputs.together():
-            _draw_audit(options, task, adapting, out, page)
+            _draw_audit(options, adapting, out, page)
         return
     # Most labels in a sorted folder are predictions, so its images may still be worth a look.
     guesses = set(filter(is_sorted, paths(task.support)))
@@ -82,23 +82,21 @@ def run(options: Suggest, task: Source, reading: Reading, machine: Machine) -> N
         say(f"Label them in {page}. Once you save, it shows the next command")
 
 
-def _draw_audit(
-    options: Suggest, task: Source, adapting: Adapting, out: Path | None, page: Path | None
-) -> None:
+def _draw_audit(options: Suggest, adapting: Adapting, out: Path | None, page: Path | None) -> None:
     """Its page proposes nothing, so that the classifier's mistakes don't slip into the truth."""
     sources, examples, count = paths(options.query), adapting.examples, options.audit or 0
     if page and count > MAX_IMAGES:
         raise ValueError(f"a page holds at most {MAX_IMAGES:,} images: give --out alone")
     with closing(adapting.cache) as cache, find_queries(sources, adapting.hints, examples.listed) as pile:
-        if len(drawn := list(islice(in_random_order(pile), count))) < count:
+        if len(drawn := list(islice(in_random_order(pile, adapting.learned_label), count))) < count:
             raise ValueError(
-                f"--audit is {count:,}, but the pile has {counted(len(drawn), 'readable image')}"
+                f"--audit is {count:,}, but the pile has {counted(len(drawn), 'image')} to draw from"
             )
         say(f"Drew {count:,} of {counted(len(pile), 'image')} at random. Label all, for `predict --audit`")
         if out:
             write_table(out, ["path", "label"], [Row(absolute_name(image)) for image in drawn])
         if page:
-            saved = adapting.loaded().classes if task.classifier is not None else []
+            saved = adapting.saved.classes if adapting.saved else []
             check = Check("", sorted({*examples.classes, *map(str, saved)}), {})
             gallery = Gallery("Audit", LabelledFiles({}, []), adapting.hints, check, download="audit")
             gallery.pile, gallery.commands = [page], counting_command()

@@ -2,6 +2,7 @@
 
 A hash of each image's place in the pile gives a random order, and an audit is the start of that order. So
 any label file can be checked against it, and a larger audit keeps the labels of a smaller one.
+The classifier's own examples are no part of that order, since it would flatter itself on them.
 """
 
 import csv
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from cnaps.features.cache import digest
-from cnaps.labelling.examples import LabelledFiles, is_readable
+from cnaps.labelling.examples import LearnedLabel, is_readable
 from cnaps.labelling.files import identity
 from cnaps.labelling.queries import Queries
 from cnaps.labelling.rows import Answer
@@ -32,10 +33,11 @@ _HEADER = ["group", "class", "answers", "count", "low", "high"]
 _HEADER += [f"{name}{end}" for name in ("precision", "recall") for end in ("", "_low", "_high")]
 
 
-def in_random_order(pile: Queries) -> Iterator[LazyImage]:
-    """The readable images."""
+def in_random_order(pile: Queries, learned: LearnedLabel) -> Iterator[LazyImage]:
+    """The readable images that are no examples."""
     root = _root(pile)
-    return filter(is_readable, sorted(pile, key=lambda each: digest("audit", _place(each.name, root))))
+    ordered = sorted(pile, key=lambda each: digest("audit", _place(each.name, root)))
+    return (image for image in ordered if is_readable(image) and learned(image) is None)
 
 
 class Audit:
@@ -46,24 +48,33 @@ class Audit:
     """
 
     def __init__(
-        self, given: Labelled, pile: Queries, sources: Sequence[Path], by: str | None, hints: Hints
+        self,
+        given: Labelled,
+        pile: Queries,
+        learned: LearnedLabel,
+        sources: Sequence[Path],
+        by: str | None,
+        hints: Hints,
     ) -> None:
         self._labels = dict(zip(map(identity, given.images), given.labels, strict=True))
-        if learned := sorted(self._labels.keys() & pile.labelled.keys()):
-            raise DataError(f"--audit has images that are in --support too: {some_of(learned, 3)}")
+        if seen := sorted(image.name for image in given.images if learned(image) is not None):
+            raise DataError(
+                f"--audit has images that are examples too: {some_of(seen, 3)}. Use the classifier from "
+                "before it learned them, or draw a new audit with the same --support and --classifier"
+            )
         if foreign := sorted(self._labels.keys() - set(map(identity, pile))):
             raise DataError(
                 f"--audit is of another pile, as --query lacks {some_of(foreign, 3)}. If the pile "
                 "was moved, correct the audit's paths"
             )
-        drawn = map(identity, islice(in_random_order(pile), len(self._labels)))
+        drawn = map(identity, islice(in_random_order(pile, learned), len(self._labels)))
         if lacking := [key for key in drawn if key not in self._labels]:
             raise DataError(
                 f"--audit isn't the random sample of this pile, as it lacks {some_of(lacking, 3)}. "
                 "Label every image that `cnaps suggest --audit` draws from the same --query, if need be as "
-                f"{UNKNOWN}. Other labels can be scored with --truth"
+                f"{UNKNOWN}, and draw again if the pile has changed. Other labels can be scored with --truth"
             )
-        self._pile, self._root, self._by = pile, _root(pile), by
+        self._pile, self._learned, self._root, self._by = pile, learned, _root(pile), by
         listed = (column_by_image(source, by, hints) for source in sources if by and by != "folder")
         self._groups = {identity(image): group for pairs in listed for image, group in pairs}
 
@@ -78,14 +89,16 @@ class Audit:
             )
         return [*classes, *{UNKNOWN} & set(self._labels.values())]
 
-    def report(
-        self, answers: Iterable[Answer], classes: Sequence[str], examples: LabelledFiles, level: float
-    ) -> tuple[str, list[list]]:
-        """In words, and as a table's rows. The pile's labelled images are added as they are."""
+    def report(self, answers: Iterable[Answer], classes: Sequence[str], level: float) -> tuple[str, list]:
+        """In words, and as a table's rows. The pile's examples are added under their own labels."""
         names = self.names(classes)
         columns = {as_seen(name): column for column, name in enumerate(names)}
         given, truth, groups = [], [], []
+        examples = [(image, self._learned(image)) for image in self._pile.labelled.values()]
         for image, row in (answer for answer in answers if not answer[1].error):
+            if (label := self._learned(image)) is not None:
+                examples.append((image, label))
+                continue
             label = self._labels.get(identity(image))
             given.append(columns[as_seen(str(row.label))])
             truth.append(-1 if label is None else columns[as_seen(label)])
@@ -95,10 +108,10 @@ class Audit:
             Counter([*((None, k) for k in given), *zip(groups, given, strict=False)]),
             Counter[tuple](),
         )
-        for key, image in self._pile.labelled.items():
-            column = columns.get(as_seen(examples.by_identity[key].label))
+        for image, label in examples:
+            column = columns.get(as_seen(str(label)))
             known.update((group, column) for group in {None, self._group(image) if self._by else None})
-        among = f", with the {len(self._pile.labelled):,} that have labels" if self._pile.labelled else ""
+        among = f", with the {len(examples):,} that have labels" if examples else ""
         lines = [f"Counts from an audit of {len(self._labels):,}{among}, and {level:.0%} intervals:"]
         rows: list[list] = []
         group: Any

@@ -1,7 +1,7 @@
 """The labelled images of several sources, and the classifier that they make."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,6 +26,8 @@ from episodes.labels.values import is_number
 from episodes.naming import JOINED, as_seen, check_distinct
 
 AnyClassifier = Classifier | EnsembleClassifier
+LearnedLabel = Callable[[LazyImage], str | None]
+"""The label under which an image is an example, if it is one."""
 
 # The backbone is adapted to the first sources that hold this share of the examples.
 _ADAPTING_SHARE = 0.25
@@ -125,7 +127,7 @@ class LabelledFiles:
     @_learning()
     def update(self, classifier: Classifier) -> Classifier:
         """A saved classifier with these examples too. One that it has under the same label counts once."""
-        saved, embedder = classifier.task.learned("--support")[1], classifier.task.embedder
+        saved = classifier.task.learned("--support")[1]
         if self.kind != "classes":
             self.by_position = {}
             return classifier.update(**self._arguments(self.support))
@@ -134,7 +136,7 @@ class LabelledFiles:
         spellings = {as_seen(str(name)): name for name in classifier.classes}
         new, self.by_position = list[Example](), {}
         for example in self.by_identity.values():
-            key = digest(embedder.pixels([example.image]).raw(slice(1))[0])
+            key = pixel_key(classifier, example.image)
             label = spellings.get(as_seen(example.label), example.label)
             if isinstance(classifier.classes[0], int) and str(label).isdecimal():  # as saved from Python
                 label = int(label)
@@ -154,6 +156,11 @@ class LabelledFiles:
         images, groups = [each.image for each in examples], [each.group for each in examples]
         labels = [label_of(each.label, self.kind) for each in examples]
         return {"images": images, "labels": labels, "groups": groups if any(groups) else None}
+
+
+def pixel_key(classifier: Classifier, image: LazyImage) -> str:
+    """The key that the image has, or would have, among the classifier's examples."""
+    return digest(classifier.task.embedder.pixels([image]).raw(slice(1))[0])
 
 
 def label_of(text: str, kind: str) -> Any:

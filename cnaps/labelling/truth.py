@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cnaps.labelling.check import section, share, with_interval
-from cnaps.labelling.examples import LabelledFiles
+from cnaps.labelling.examples import LabelledFiles, LearnedLabel
 from cnaps.labelling.files import content_of, identity
 from cnaps.labelling.rows import Answer, Row
 from cnaps.uncertainty.held_out import needed_for
@@ -127,6 +127,7 @@ def compare(
     truth: Labelled,
     classes: Sequence[Label],
     examples: LabelledFiles,
+    learned: LearnedLabel,
     kind: type[Comparison] = Comparison,
 ) -> Comparison:
     """Match queries with the truth by their file or else, as for copies, by their content."""
@@ -135,7 +136,6 @@ def compare(
     images = {identity(image): image for image in truth.images}
     labels = {identity(image): label for image, label in zip(truth.images, truth.labels, strict=True)}
     matched: set[str] = set()
-    learned = {example.content for example in examples.support} - {None}
 
     def score(row: Row, keys: list[str]) -> None:
         matched.update(keys)
@@ -150,7 +150,7 @@ def compare(
             result.true.append(spellings.get(as_seen(labels[keys[0]]), labels[keys[0]]))
             result.truths[row.path] = result.true[-1]
             result.rows.append(row)
-            result.seen += row.content in learned
+            result.seen += learned(images[keys[0]]) is not None
 
     elsewhere = []
     for image, row in answers:

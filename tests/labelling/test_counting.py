@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -37,7 +38,7 @@ def test_without_an_output_the_table_alone_goes_to_standard_output(project, caps
         ("--shares cat=1 dog=1", "none for emu"),
         ("--shares cat=1 dog=1 emu=1 owl=1", "owl, and the classes are cat, dog, emu"),
         ("--shares cat=0", "above 0"),
-        ("--shares cat=1 cat=2", "once each"),
+        ("--shares cat=1 cat=2", "has cat twice"),
         ("--recall cat=95", "between 0 and 1"),
         ("--recall owl=0.9", "owl"),
         ("--counts counts.csv", "need --audit"),
@@ -76,7 +77,7 @@ def test_only_the_random_sample_of_this_pile_is_an_audit(cnaps, table):
     fill_in("picked.csv", table), fill_in("audit.csv", table)
     assert "isn't the random sample" in cnaps(f"predict {TASK} --audit picked.csv", 1)
     assert "another pile" in cnaps("predict --support examples --query spare --audit audit.csv", 1)
-    assert "in --support too" in cnaps(
+    assert "are examples too" in cnaps(
         "predict --support examples audit.csv --query photos --audit audit.csv", 1
     )
     header, first, *rest = Path("audit.csv").read_text().splitlines()
@@ -89,3 +90,20 @@ def test_only_the_random_sample_of_this_pile_is_an_audit(cnaps, table):
     os.renames("photos", "moved/pile")
     Path("audit.csv").write_text(Path("audit.csv").read_text().replace("/photos/", "/moved/pile/"))
     assert "Counts from" in cnaps("predict --support examples --query moved/pile --audit audit.csv")
+
+
+@pytest.mark.parametrize("task", ["--classifier later.safetensors", "--support later"])
+def test_examples_are_no_part_of_an_audit_however_they_were_learned(cnaps, table, task):
+    cnaps(f"suggest {TASK} --audit 6 --out old.csv"), fill_in("old.csv", table)
+    learned = [Path(row["path"]) for row in table("old.csv") if row["label"] != "_unknown"]
+    shutil.copytree("examples", "later")
+    for path in learned:
+        shutil.copy(path, Path("later", path.parent.name, f"copy of {path.name}"))
+    cnaps("predict --support later --save later.safetensors")
+    task += " --query photos"
+    assert "are examples too" in cnaps(f"predict {task} --audit old.csv", 1)
+    assert f"{len(learned)} are examples or copies" in cnaps(f"predict {task} --truth old.csv")
+    cnaps(f"suggest {task} --audit {16 - len(learned)} --out new.csv"), fill_in("new.csv", table)
+    assert not {Path(row["path"]) for row in table("new.csv")} & set(learned)
+    assert f"with the {len(learned)} that" in cnaps(f"predict {task} --audit new.csv --counts counts.csv")
+    assert {(row["low"], row["high"]) for row in table("counts.csv")} == {("4", "4")}

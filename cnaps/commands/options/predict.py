@@ -126,13 +126,15 @@ class Predict:
             number = math.nan
             with suppress(ValueError):
                 number = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-            if not name or name in found or not 0 < number < (1 if flag == "recall" else math.inf):
+            if name in found:
+                raise ValueError(f"--{flag} has {name} twice")
+            if not name or not 0 < number < (1 if flag == "recall" else math.inf):
                 kind = (
                     "between 0 and 1, as in crack=0.95"
                     if flag == "recall"
                     else "above 0, as in ok=97 crack=3"
                 )
-                raise ValueError(f"--{flag} takes classes once each with a number {kind}, not {word!r}")
+                raise ValueError(f"--{flag} takes classes, each with a number {kind}, not {word!r}")
             found[name] = number
         return found
 
